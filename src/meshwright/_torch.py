@@ -331,3 +331,8 @@ def symbolic_kernels() -> Any:
     from torch._dispatch.python import enable_python_dispatcher
 
     return enable_python_dispatcher()
+
+
+def registries(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    """The dicts whose order is that of `parameters()`, `buffers()` and `modules()`."""
+    return module._parameters, module._buffers, module._modules

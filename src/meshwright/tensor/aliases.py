@@ -47,7 +47,7 @@ class Mirror(Watcher):
         if self.seen != _history(self.base):
             fresh = sharded.shard_of(replay(self.recipe, self.base), self.layout)
             with torch.inference_mode():  # the copy may have been made in that mode
-                _without_repeats(self.local, self.local).copy_(_without_repeats(fresh, self.local))
+                without_repeats(self.local, self.local).copy_(without_repeats(fresh, self.local))
             self.seen = _history(self.base)
         return tensor
 
@@ -63,22 +63,22 @@ class Mirror(Watcher):
         values = sharded.reshard_local(
             self.local, self.layout, Layout.replicated(grid, self.layout.shape)
         )
-        compact: Any = _without_repeats(self.base, self.base)
+        compact: Any = without_repeats(self.base, self.base)
         everywhere = Layout.replicated(grid, compact.shape)
         base = sharded.copy_of(compact, everywhere)._local
         if world.rank() in grid:
             target = replay(self.recipe, base.expand(self.base.shape))
-            distinct = _without_repeats(target, target)
+            distinct = without_repeats(target, target)
             if compact is not self.base and distinct is not target:
                 raise InexactError(
                     "cannot write through a resharded view of an expanded tensor: clone() it first"
                 )
-            distinct.copy_(_without_repeats(values, target))
+            distinct.copy_(without_repeats(values, target))
         sharded.overwrite(compact, base, everywhere)
         self.seen = _history(self.base)
 
 
-def _without_repeats(tensor: torch.Tensor, expanded: torch.Tensor) -> torch.Tensor:
+def without_repeats(tensor: torch.Tensor, expanded: torch.Tensor) -> torch.Tensor:
     for dim, stride in enumerate(expanded.stride()):
         if not stride and expanded.shape[dim] > 1:
             tensor = tensor.narrow(dim, 0, 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -38,6 +39,8 @@ class Parallel:
     stages: Stages
     loss_scale: LossScale | None = None
     loss_fn: object = None
+    hooks: Any = None
+    """What runs around the calls of the model and of its parts."""
 
 
 def parallel_state(model: torch.nn.Module) -> Parallel | None:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import random
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy
 import torch
 from torch import Tensor, nn
 
+from meshwright import _torch
 from meshwright.comm import world
 from meshwright.errors import CommunicationError
 from meshwright.layout.layout import Layout
@@ -52,6 +54,50 @@ def _portable(text: str) -> str:
     return re.sub(r"0x[0-9a-f]+|cuda:\d+", "", text)
 
 
+def follow_first_order(model: nn.Module, optimizer: Any, grid: Grid) -> None:
+    """Put modules and parameters in rank 0's order. Those built from a set differ between ranks."""
+    holders = {
+        f"{kind} {name}": held
+        for name, module in model.named_modules(remove_duplicate=False)
+        for kind, held in enumerate(_torch.registries(module))
+        if len(held) > 1 and not isinstance(module, nn.Sequential | torch.jit.ScriptModule)
+    }
+    for key, order in _first_if_different(grid, {k: list(h) for k, h in holders.items()}).items():
+        if set(held := holders.get(key, {})) == set(order):
+            held.update({name: held.pop(name) for name in order})
+    groups = _group_members(model, optimizer)
+    for number, order in _first_if_different(grid, groups).items():
+        if sorted(own := groups.get(number, [])) == sorted(order):
+            places = {name: index for index, name in enumerate(own)}
+            group = optimizer.param_groups[int(number)]
+            for column in filter(None, (group["params"], group.get("param_names"))):
+                column[:] = [column[places[name]] for name in order]
+
+
+def _first_if_different(grid: Grid, orders: dict[str, list[str]]) -> dict[str, list[str]]:
+    group = world.group(grid.ranks)
+    if len({digest for (digest,) in group.all_gather_ints([_digest(orders)])}) == 1:
+        return {}
+    return group.all_gather_json(orders)[0]
+
+
+def _group_members(model: nn.Module, optimizer: Any) -> dict[str, list[str]]:
+    names, others = {p: name for name, p in model.named_parameters()}, itertools.count()
+    return {
+        str(number): [names.get(p) or f"{next(others)}: {list(p.shape)}" for p in group["params"]]
+        for number, group in enumerate(optimizer.param_groups if optimizer else ())
+    }
+
+
+def _tensor_facts(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, str]:
+    facts = {}
+    for name, tensor in tensors:
+        notes = [" on the meta device"] * tensor.is_meta + [", frozen"] * (not tensor.requires_grad)
+        notes += [" with a gradient"] * (tensor.is_leaf and tensor.grad is not None)
+        facts[name] = f"{tensor.dtype} {list(tensor.shape)}{''.join(notes)}"
+    return facts
+
+
 def check_setup(model: nn.Module, optimizer: Any, grid: Grid, plan: Plan) -> None:
     facts = {"the mesh": str(grid), "the optimizer": type(optimizer).__name__}
     facts |= {f"the plan's {name}": repr(value) for name, value in vars(plan).items()}
@@ -59,10 +105,8 @@ def check_setup(model: nn.Module, optimizer: Any, grid: Grid, plan: Plan) -> Non
         for key, value in {**group, "params": len(group["params"])}.items():
             if isinstance(value, int | float | tuple):
                 facts[f"{key} of the optimizer's group {index}"] = _portable(repr(value))
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        notes = [" on the meta device"] * tensor.is_meta + [", frozen"] * (not tensor.requires_grad)
-        notes += [" with a gradient"] * (tensor.is_leaf and tensor.grad is not None)
-        facts[f"the model's {name}"] = f"{tensor.dtype} {list(tensor.shape)}{''.join(notes)}"
+    tensors = (*model.named_parameters(), *model.named_buffers())
+    facts |= _tensor_facts((f"the model's {name}", tensor) for name, tensor in tensors)
     for name, module in model.named_modules():
         settings = _portable(module.extra_repr())
         facts[f"the module {name or 'at the root'}"] = f"{type(module).__name__}({settings})"
@@ -74,6 +118,8 @@ def check_setup(model: nn.Module, optimizer: Any, grid: Grid, plan: Plan) -> Non
     facts["the order of the model's parameters"] = str(
         _digest([n for n, _ in model.named_parameters()])
     )
+    for number, names in _group_members(model, optimizer).items():
+        facts |= {f"the place of {n}": f"{at} in group {number}" for at, n in enumerate(names)}
     facts["the optimizer's state"] = f"{len(optimizer.state)} entries" if optimizer else "none"
     _require_same_cheaply(grid, facts, "Every rank must build the same model, mesh and plan")
 
@@ -81,6 +127,31 @@ def check_setup(model: nn.Module, optimizer: Any, grid: Grid, plan: Plan) -> Non
 def check_layouts(layouts: Mapping[str, Layout], grid: Grid) -> None:
     facts = {f"the layout of {name}": repr(layout) for name, layout in layouts.items()}
     _require_same_cheaply(grid, facts, "Every rank must pass the same example batch")
+
+
+def check_same_sharing(groups: list[list[str]], grid: Grid) -> None:
+    facts = {f"what shares memory with {names[0]}": ", ".join(names[1:]) for names in groups}
+    _require_same_cheaply(grid, facts, "Every rank must tie the same tensors")
+
+
+def check_newcomers(tensors: Mapping[str, Tensor], grid: Grid) -> None:
+    _require_same_cheaply(grid, _tensor_facts(tensors.items()), _SAME_NEWCOMERS)
+
+
+def check_all_adopt(grid: Grid) -> None:
+    """A rank that has no new parameters is in a `StepCheck`, so this has that one's form."""
+    _reports(grid, [0] * 6, adopts=True)
+
+
+def _reports(grid: Grid, values: list[int], adopts: bool = False) -> list[list[int]]:
+    reports = world.group(grid.ranks).all_gather_ints([*values, adopts])
+    ranks = [rank for rank, report in zip(grid.ranks, reports, strict=True) if report[-1]]
+    if 0 < len(ranks) < len(reports):
+        raise CommunicationError(
+            f"the ranks disagree on the model: only ranks {ranks} have parameters or buffers that "
+            f"came after parallelize. {_SAME_NEWCOMERS}"
+        )
+    return reports
 
 
 class StepCheck:
@@ -119,8 +190,9 @@ class StepCheck:
                 facts[name] = repr(leaf) if is_scalar else type(leaf).__name__
         states = self._random_states()
         mine = [_digest(facts), _digest(others), sum(checksum(s, True) for s in states)]
-        reports = world.group(grid.ranks).all_gather_ints(
-            [*mine, sum(c for _, c in shards.values()), _host_randomness() if eager else 0, family]
+        reports = _reports(
+            grid,
+            [*mine, sum(c for _, c in shards.values()), _host_randomness() if eager else 0, family],
         )
         if any(report[0] != mine[0] for report in reports):
             _require_same(grid, facts, _SAME_BATCH)
@@ -172,6 +244,7 @@ def _share_host_randomness(grid: Grid) -> None:
     numpy.random.set_state(tuple(first))
 
 
+_SAME_NEWCOMERS = "Every rank must add the same ones"
 _SAME_BATCH = (
     "Every rank passes the same global batch, and Meshwright splits it: drop the "
     "DistributedSampler, or load each rank's rows with mw.shard_loader(loader, mesh)"

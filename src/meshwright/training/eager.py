@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import zlib
 from collections.abc import Iterator
 from contextvars import ContextVar
 from functools import partial
@@ -24,6 +25,7 @@ from meshwright.tensor.differentiable import relayout
 from meshwright.tensor.nested import map_tensors, replacing_tensors, tensors_of
 from meshwright.tensor.parallel_model import Parallel
 from meshwright.tensor.sharded import ShardedTensor, layout_of
+from meshwright.training.adoption import KNOWN, adopt
 from meshwright.training.agreement import StepCheck
 from meshwright.training.zero import Gatherer
 
@@ -74,7 +76,9 @@ def check_buffers_filled(model: nn.Module) -> None:
 
 
 def install_eager_hooks(model: nn.Module, state: Parallel, gatherer: Gatherer) -> None:
-    hooks = _RootHooks(model, state, gatherer)
+    state.hooks = hooks = _RootHooks(model, state, gatherer)
+    for name, module in model.named_modules():
+        hooks.install(name, module)
     model.register_forward_pre_hook(hooks.before, with_kwargs=True, prepend=True)
     model.register_forward_hook(hooks.after, always_call=True)
     for module in model.modules():
@@ -99,6 +103,9 @@ class _RootHooks:
         self.has_meta_buffers = any(buffer.is_meta for buffer in model.buffers())
         self.calls: list[contextlib.ExitStack] = []
 
+    def install(self, name: str, module: nn.Module) -> None:
+        vars(module)[KNOWN] = zlib.crc32(name.encode())
+
     def before(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
         self.calls.append(stack := contextlib.ExitStack())
         stack.enter_context(setting(native_dropout_allowed, not self.state.plan.exact))
@@ -112,6 +119,7 @@ class _RootHooks:
             self.has_meta_buffers = False
         self.gatherer.release()
         if not in_train_step.get():
+            adopt(model, None, self.state)
             compared = (
                 None if takes_local_inputs(self.state.plan) else {**dict(enumerate(args)), **kwargs}
             )

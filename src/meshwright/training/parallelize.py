@@ -15,10 +15,17 @@ from meshwright.graph.ir import Graph
 from meshwright.layout.mesh import Grid, Mesh
 from meshwright.plan.plan import Plan
 from meshwright.planner.arrange import arrange, needs_graph, recomputed_modules, sketch
+from meshwright.tensor import outside
 from meshwright.tensor.parallel_model import ATTRIBUTE, LossScale, Parallel, parallel_state
+from meshwright.tensor.sharded import ShardedTensor
 from meshwright.training import agreement, precision
 from meshwright.training.eager import install_eager_hooks, takes_local_inputs
-from meshwright.training.parameters import check_swappable, shard_parameters
+from meshwright.training.parameters import (
+    check_swappable,
+    outside_parameters,
+    shard_parameters,
+    share_buffers,
+)
 from meshwright.training.recompute import recompute_eagerly
 from meshwright.training.styles import check_styles, install_styles
 from meshwright.training.zero import Gatherer
@@ -48,6 +55,7 @@ def parallelize(
         raise PlanError(
             f"rank {world.rank()} is not part of {grid}: only its ranks may parallelize"
         )
+    agreement.follow_first_order(model, optimizer, grid)
     agreement.check_setup(model, optimizer, grid, plan)
     is_data_only = len(grid.ranks) == grid.size("dp")
     # An example of each rank's own chunks does not fit the plain model.
@@ -68,9 +76,15 @@ def parallelize(
     agreement.check_layouts(arrangement.layouts, grid)
     if not isinstance(plan.tensor, str):
         check_styles(model, arrangement.styles, grid, graph_of_example)
+    parameters = dict(model.named_parameters())
     with without_weak_weights(model):
-        check_swappable(model, grid)
-        shard_parameters(model, optimizer, arrangement.layouts, grid, device)
+        check_swappable(model, parameters, grid)
+        plain = _plain_tensors(model)
+        shard_parameters(parameters, plain, optimizer, arrangement.layouts, grid, device)
+    share_buffers(model.modules(), grid, device)
+    for parameter in outside_parameters(model, optimizer).values():
+        if not isinstance(parameter, ShardedTensor) and not parameter.is_meta:
+            outside.equalize(parameter, grid)
     state = Parallel(grid, device, plan, arrangement.stages, loss_fn=loss_fn)
     if plan.precision == "fp16":
         state.loss_scale = LossScale(*precision.initial_scale(device))
@@ -80,6 +94,16 @@ def parallelize(
     install_eager_hooks(model, state, Gatherer(model, plan.zero))
     precision.install(model, optimizer, state)
     return model, optimizer
+
+
+def _plain_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    attributes = {
+        f"{name}.{key}".lstrip("."): value
+        for name, module in model.named_modules()
+        for key, value in vars(module).items()
+        if type(value) is torch.Tensor and not value.requires_grad
+    }
+    return dict(model.named_buffers()) | attributes
 
 
 def _check_arguments(model: Any, optimizer: Any, mesh: Any, plan: Any) -> None:

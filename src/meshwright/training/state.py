@@ -8,10 +8,13 @@ from torch import Tensor, nn
 
 from meshwright.tensor import whole
 from meshwright.tensor.sharded import ShardedTensor
+from meshwright.training.adoption import adopt, state_of
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """Plain copies of the weights and buffers, under their own names. Every rank calls it."""
+    if parallel := state_of(model):
+        adopt(model, None, parallel)
     copies: dict[int, Any] = {}
     state = model.state_dict(keep_vars=True)
     for name, value in state.items():

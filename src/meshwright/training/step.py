@@ -15,7 +15,7 @@ from meshwright.errors import CaptureError, MeshwrightError
 from meshwright.planner.arrange import evaluating
 from meshwright.planner.batches import call_on_inputs, checked_loss, default_loss
 from meshwright.tensor.nested import tensors_of
-from meshwright.tensor.parallel_model import parallel_state
+from meshwright.training.adoption import adopt, state_of
 from meshwright.training.agreement import StepCheck
 from meshwright.training.allocator import keep_freed_memory
 from meshwright.training.eager import (
@@ -29,6 +29,7 @@ from meshwright.training.gradients import optimized_parameters
 from meshwright.training.precision import autocast
 from meshwright.training.program import Program
 from meshwright.training.programs import Programs, Task
+from meshwright.training.shared_update import shared_layouts
 from meshwright.training.styles import join_batch_chunks
 from meshwright.training.trace import run_traced
 from meshwright.training.update import Update
@@ -50,7 +51,7 @@ class TrainStep:
         compile: bool = False,
         clip_norm: float | None = None,
     ) -> None:
-        state = parallel_state(model) if isinstance(model, nn.Module) else None
+        state = state_of(model) if isinstance(model, nn.Module) else None
         if state is None:
             raise MeshwrightError("TrainStep needs a model that mw.parallelize has returned")
         if clip_norm is not None and not clip_norm > 0:
@@ -69,6 +70,12 @@ class TrainStep:
                 "static=False runs the whole batch at once, "
                 f"not {state.plan.microbatches} microbatches",
                 stacklevel=2,
+            )
+        overlapping = {n: p for n, p in model.named_parameters() if getattr(p, "_overlaps", False)}
+        for name in shared_layouts(optimizer, overlapping) if static and optimizer else ():
+            raise MeshwrightError(
+                f"{name} shares memory with another tensor, and the ranks of a static step would "
+                "each update only some of it: use TrainStep(static=False)"
             )
         if state.device.type == "cpu":
             keep_freed_memory()
@@ -117,6 +124,7 @@ class TrainStep:
             return checked_loss(self._loss_fn(model, batch))
 
     def _run(self, task: Task, function: Any, batch: Any, trace: Any = None) -> Any:
+        adopt(self._model, self._optimizer, self._state, static=self._programs is not None)
         facts = {"the call": task.value, "training mode": str(self._model.training)}
         if task is Task.TRAIN and self._optimizer and self._update:
             rates = [group.get("lr") for group in self._optimizer.param_groups]

@@ -36,7 +36,8 @@ class Gatherer:
 
     def __init__(self, model: nn.Module, level: int) -> None:
         self.keeps_all = level < 3
-        parameters: list[Any] = list(model.parameters())
+        # Parameters that share their memory are gathered once.
+        parameters: list[Any] = list({p._memory: p for p in model.parameters()}.values())  # type: ignore[attr-defined]
         cut = [p for p in parameters if p._spec.layout.on(DATA_AXIS) != REPLICATE]
         limit = min(BUCKET_BYTES, sum(map(_gathered_bytes, cut)) // _FEWEST_BUCKETS)
         self.buckets = fill_buckets(
