@@ -166,7 +166,9 @@ def fill_under_mask(op: Any, arguments: dict[str, Any]) -> Any:
         return NotImplemented
     if mask.shape != tensor.shape[: mask.ndim] or value.dtype != tensor.dtype:
         return NotImplemented
-    mask = mask.reshape([*mask.shape, *[1] * (tensor.ndim - mask.ndim)]).to(tensor.device)
+    mask = mask.view([*mask.shape, *[1] * (tensor.ndim - mask.ndim)])
+    if mask.device != tensor.device:
+        mask = aten._to_copy.default(mask, device=tensor.device)
     return (aten.masked_fill_ if written_arguments(op) else aten.masked_fill)(tensor, mask, value)
 
 

@@ -82,8 +82,11 @@ def _deliver(op: Any, arguments: dict[str, Any], values: Tensor) -> Tensor:
     tensor = arguments["self"]
     if op_name(op).endswith("_"):
         return tensor.copy_(values)
-    return values.to(
-        arguments.get("device") or tensor.device, arguments.get("dtype") or tensor.dtype
+    # Not `to`: below autograd it counts as a view, which could not be written to.
+    return torch.ops.aten._to_copy.default(
+        values,
+        dtype=arguments.get("dtype") or tensor.dtype,
+        device=arguments.get("device") or tensor.device,
     )
 
 

@@ -45,7 +45,8 @@ def rule(names: str) -> Callable[[Function], Function]:
 def rewrite(names: str) -> Callable[[Function], Function]:
     """Register a function of `(op, arguments by name)` that always runs in an op's place.
 
-    It returns NotImplemented to let the op itself run.
+    It returns NotImplemented to let the op itself run. It runs below autograd, where nothing takes
+    ops such as `to` and `reshape` apart, so it must call `_to_copy` and `view` instead.
     """
     return _registrar(_rewrites, names)
 
