@@ -15,7 +15,7 @@ from meshwright.errors import PlanError
 from meshwright.graph.ir import Graph, Role, Source
 from meshwright.layout.cut import even_sizes
 from meshwright.passes.costs import work
-from meshwright.passes.stages import boundaries
+from meshwright.passes.stages import boundaries, first_calls, stages_of
 from meshwright.plan.patterns import is_inside
 from meshwright.plan.styles import SplitPoint
 
@@ -88,12 +88,11 @@ class Splitter:
 
         if self.graph is None:
             return [name for name in self.modules if name in layers]
-        counts = Counter(call.name for call in self.graph.calls)
         by_weights_before: dict[int, tuple[bool, int, str]] = {}
-        for call in self.graph.calls:
+        for call in first_calls(self.graph).values():
             before = bisect.bisect_left(self.uses, call.begin)
             has_weights = before < len(self.uses) and self.uses[before] < call.end
-            if counts[call.name] == 1 and is_candidate(call.name) and before and has_weights:
+            if is_candidate(call.name) and before and has_weights:
                 rank = (call.name not in layers, len(call.name), call.name)
                 by_weights_before[before] = min(rank, by_weights_before.get(before, rank))
         return [name for _, (_, _, name) in sorted(by_weights_before.items())]
@@ -159,14 +158,14 @@ class Splitter:
                 changes[value.node.position + 1] += 1
                 changes[max(user.position for user in users) + 1] -= 1
         alive = list(accumulate(changes[at] for at in range(max(changes, default=0) + 1)))
-        counts, outer = Counter(call.name for call in graph.calls), set(names)
+        outer = set(names)
         by_weights_before: dict[int, str] = {}
-        for call in sorted(graph.calls, key=lambda call: call.name not in outer):
+        for call in sorted(first_calls(graph).values(), key=lambda call: call.name not in outer):
             before = bisect.bisect_left(self.uses, call.begin)
             has_weights = 0 < before < len(self.uses) and self.uses[before] < call.end
             is_child = call.name.rpartition(".")[0].rpartition(".")[2].isdecimal()
             is_waist = is_child and has_weights and alive[call.begin : call.begin + 1] == [1]
-            if call.name in outer or (is_waist and counts[call.name] == 1):
+            if call.name in outer or is_waist:
                 by_weights_before.setdefault(before, call.name)
         return [name for _, name in sorted(by_weights_before.items())]
 
@@ -176,8 +175,8 @@ class Splitter:
         points = [(name, SplitPoint.BEGINNING) for name in names]
         starts = self.running(points)
         time, memory = [0.0] * (len(points) + 1), [0.0] * (len(points) + 1)
-        for node in self.graph.nodes:
-            time[bisect.bisect_right(starts, node.position)] += work(node)
+        for node, part in stages_of(self.graph, points).items():
+            time[part] += work(node)
         for name, value in self.graph.sources(Source.PARAMETER).items():
             memory[bisect.bisect_right(starts, self.first_use.get(name, 0))] += value.numel
         loads = [
