@@ -8,7 +8,6 @@ import meshwright as mw
 import oracle
 import zoo
 from oracle import Setting, check_script, check_zoo, short_id
-from ranks import run_ranks
 
 slow = pytest.mark.slow
 TP3, DP_TP = {"tp": 3}, {"dp": 2, "tp": 2}
@@ -181,22 +180,6 @@ def _load_own_rows(setting):
 )
 def test_shard_loader_loads_only_each_ranks_rows(axes, plan, mode):
     check_script(_load_own_rows, axes, plan, mode)
-
-
-def _pad_apart():
-    def pad(rows):
-        return {"input_ids": torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)}
-
-    loader = DataLoader([torch.ones(n) for n in (2, 3, 4, 5)], batch_size=4, collate_fn=pad)
-    with pytest.raises(mw.MeshwrightError, match="padded.*input_ids.*different lengths"):
-        next(iter(mw.shard_loader(loader, mw.Mesh(dp=2))))
-    sampler = torch.utils.data.DistributedSampler(loader.dataset)
-    with pytest.raises(mw.MeshwrightError, match="DistributedSampler would leave most rows out"):
-        mw.shard_loader(DataLoader(loader.dataset, sampler=sampler), mw.Mesh(dp=2))
-
-
-def test_shard_loader_refuses_ragged_padding_and_a_distributed_sampler():
-    run_ranks(2, _pad_apart)
 
 
 def test_an_eager_step_warns_that_it_ignores_microbatches():

@@ -1,25 +1,43 @@
-"""`shard_loader`: global batches of which each rank loads only its own rows."""
+"""`shard_loader`: global batches of which each rank loads only its own rows.
+
+PyTorch's default collation treats each row alone, so each rank stacks its own. Any other
+`collate_fn` may count, number or pad across rows: the ranks swap their examples, and each collates
+them all. Where the examples cannot be swapped or stacked alike, each rank loads the whole batch.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import warnings
+import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+import numpy
+import torch
+from torch import Tensor
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    default_collate,
+    get_worker_info,
+)
 
 from meshwright.comm import world
 from meshwright.errors import LayoutError
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import DATA_AXIS, Grid, Mesh
 from meshwright.layout.placement import Shard
-from meshwright.tensor.differentiable import FromLocal
-from meshwright.tensor.nested import leaves_of, map_nested
+from meshwright.tensor.differentiable import FromLocal, relayout
+from meshwright.tensor.nested import leaves_of, map_tensors
+from meshwright.training.examples import pack, unpack
+from meshwright.training.noise import borrowed_generators
 
-_KEPT = """
-    num_workers collate_fn pin_memory timeout worker_init_fn multiprocessing_context generator
-    prefetch_factor persistent_workers
-"""
+_KEPT = "num_workers pin_memory timeout multiprocessing_context generator prefetch_factor"
+_STACKABLE = (Tensor, numpy.ndarray, numpy.number, numpy.bool_, int, float)
 
 
 def shard_loader(loader: Iterable[Any], mesh: Mesh) -> Iterable[Any]:
@@ -44,71 +62,162 @@ def shard_loader(loader: Iterable[Any], mesh: Mesh) -> Iterable[Any]:
     return _ShardedLoader(loader, grid, mesh)
 
 
-class _OwnRows:
-    def __init__(self, sampler: Any, grid: Grid) -> None:
-        self.sampler, self.grid = sampler, grid
-        self.counts: deque[int] = deque()
-        """The sizes of the global batches that are being loaded, oldest first."""
+class _Request(NamedTuple):
+    key: str
+    """Seeds the batch's noise. The same on every rank."""
+    indices: list[int]
+    own: list[int] | None
+    """This rank's rows, or None to load them all."""
 
-    def __len__(self) -> int:
-        return len(self.sampler)
 
-    def __iter__(self) -> Iterator[list[int]]:
-        self.counts.clear()
-        for drawn in self.sampler:
-            proposed = [int(index) for index in drawn]
-            indices = world.group(self.grid.ranks).all_gather_json(proposed)[0]
-            self.counts.append(len(indices))
+class _Fetcher(Dataset[Any]):
+    """Serves a request, in a worker if there are any."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.dataset: Any = loader.dataset
+        self.collate_fn, self.worker_init_fn = loader.collate_fn, loader.worker_init_fn
+
+    def start_worker(self, worker: int) -> None:
+        object.__setattr__(get_worker_info(), "dataset", self.dataset)  # user code expects its own
+        if self.worker_init_fn is not None:
+            self.worker_init_fn(worker)
+
+    def __getitem__(self, request: _Request) -> Any:
+        """The whole batch; or this rank's rows stacked, or packed as bytes, or None if neither."""
+        key, indices, own = request
+        # A rank with no rows loads one all the same, to learn the batch's form.
+        rows = range(len(indices)) if own is None else own or [0]
+        with borrowed_generators(self.dataset) as seed:
+            if getattr(self.dataset, "__getitems__", None):
+                seed(f"{key} {rows[:1]}")
+                examples = self.dataset.__getitems__([indices[row] for row in rows])
+            else:
+                examples = []
+                for row in rows:
+                    seed(f"{key} {row}")
+                    examples.append(self.dataset[indices[row]])
+        if own is None:
+            return self.collate(key, examples)
+        if type(examples) is not list or len(examples) != len(rows):
+            return None
+        is_stackable = all(isinstance(leaf, _STACKABLE) for _, leaf in leaves_of(examples[0]))
+        if self.collate_fn is default_collate and is_stackable:
+            return default_collate(examples)
+        return pack(examples[: len(own)])
+
+    def collate(self, key: str, examples: Any) -> Any:
+        with borrowed_generators(None) as seed:
+            seed(key)
+            return self.collate_fn(examples)
+
+
+class _Requests:
+    def __init__(self, loader: DataLoader[Any], grid: Grid) -> None:
+        self.loader, self.grid, self.epochs = loader, grid, 0
+        self.loads_all = grid.size(DATA_AXIS) == 1
+        self.pending: deque[_Request] = deque()
+        """Those that are being served, oldest first."""
+
+    def __iter__(self) -> Iterator[_Request]:
+        self.pending.clear()
+        # Drawing a seed would change what the sampler and the model draw. The DataLoader has just
+        # drawn one, which makes this state new, unless its workers persist.
+        state = (self.loader.generator or torch.default_generator).get_state()
+        self.epochs += bool(self.loader.persistent_workers)
+        epoch = f"{zlib.crc32(state.numpy().data)} {self.epochs}"
+        for number, drawn in enumerate(self.loader.batch_sampler or ()):
+            proposed = f"{epoch} {number}", [int(index) for index in drawn]
+            key, indices = world.group(self.grid.ranks).all_gather_json(proposed)[0]
             own = _rows(self.grid, [len(indices)]).region(world.rank())[0].tolist()
-            # A rank with no rows loads one all the same, to learn the batch's form.
-            yield [indices[row] for row in own] or indices[:1]
+            self.pending.append(_Request(key, indices, None if self.loads_all else own))
+            yield self.pending[-1]
 
 
-def _rows(grid: Grid, shape: list[int]) -> Layout:
-    return Layout.replicated(grid, shape).requesting(DATA_AXIS, Shard(0))
+def _rows(grid: Grid, shape: Iterable[int]) -> Layout:
+    return Layout.replicated(grid, list(shape)).requesting(DATA_AXIS, Shard(0))
+
+
+def _unchanged(served: Any) -> Any:
+    return served
 
 
 class _ShardedLoader:
     def __init__(self, loader: DataLoader[Any], grid: Grid, mesh: Mesh) -> None:
         self._grid, self._device = grid, world.local_device(mesh.device)
-        self._own = _OwnRows(loader.batch_sampler, grid)
-        options = {name: getattr(loader, name) for name in _KEPT.split()}
-        self._loader = DataLoader(loader.dataset, batch_sampler=self._own, **options)
+        self._original, self._fetcher = loader, _Fetcher(loader)
+        self._requests = _Requests(loader, grid)
+        self._loader = self._serving(self._requests, persistent_workers=loader.persistent_workers)
         self.dataset, self.sampler = loader.dataset, loader.sampler
         self.batch_size = loader.batch_size
 
-    def __len__(self) -> int:
-        return len(self._own)
-
-    def __iter__(self) -> Iterator[Any]:
-        for batch in self._loader:
-            yield self._joined(batch, self._own.counts.popleft())
-
-    def _joined(self, batch: Any, rows: int) -> Any:
-        grid, rank = self._grid, world.rank()
-        counts = {peer: _rows(grid, [rows]).local_shape(peer)[0] for peer in grid.ranks}
-        shapes = {
-            str(list(path)): list(leaf.shape)
-            for path, leaf in leaves_of(batch)
-            if hasattr(leaf, "shape")
-        }
-        reports = dict(
-            zip(grid.ranks, world.group(grid.ranks).all_gather_json(shapes), strict=True)
+    def _serving(self, requests: Any, **changes: Any) -> DataLoader[Any]:
+        return DataLoader(
+            self._fetcher,
+            batch_size=None,
+            sampler=requests,
+            collate_fn=_unchanged,
+            worker_init_fn=self._fetcher.start_worker,
+            **{name: getattr(self._original, name) for name in _KEPT.split()} | changes,
         )
 
-        def join(path: Any, leaf: Any) -> Any:
-            name = str(list(path))
-            found = {peer: reports[peer].get(name) for peer in grid.ranks if counts[peer]}
-            if not all(shape and shape[0] == counts[peer] for peer, shape in found.items()):
-                return leaf
-            rest = {tuple(shape[1:]) for shape in found.values()}
-            if len(rest) > 1:
-                raise LayoutError(
-                    f"the ranks padded batch{name} to different lengths (shapes by rank: {found}): "
-                    "pad to a fixed length, or pass every rank the same global batch"
-                )
-            layout = _rows(grid, [rows, *rest.pop()])
-            shard = leaf if counts[rank] else leaf.new_empty(layout.local_shape(rank))
-            return FromLocal.apply(shard.to(self._device), layout)
+    def __len__(self) -> int:
+        return len(self._original)
 
-        return map_nested(batch, join)
+    def __iter__(self) -> Iterator[Any]:
+        for served in self._loader:
+            request = self._requests.pending.popleft()
+            yield self._cut(served, request) if request.own is None else self._join(served, request)
+
+    def _join(self, served: Any, request: _Request) -> Any:
+        """The global batch, from each rank's rows."""
+        grid = self._grid
+        form: Any = len(served) if isinstance(served, bytes) else None
+        if served is not None and form is None:
+            form = {str(path): f"{t.dtype} {t.shape[1:]}" for path, t in leaves_of(served)}
+        forms = world.group(grid.ranks).all_gather_json(form)
+        if all(isinstance(other, dict) and other == form for other in forms):
+            return map_tensors(served, lambda tensor: self._from_rows(tensor, request))
+        if all(isinstance(other, int) for other in forms):
+            examples = self._swapped(served, dict(zip(grid.ranks, forms, strict=True)))
+            # `__getitems__` may have padded each rank's rows to another length.
+            is_batched = hasattr(self.dataset, "__getitems__")
+            with contextlib.suppress(*[RuntimeError, ValueError] * is_batched):
+                return self._cut(self._fetcher.collate(request.key, examples), request)
+        return self._cut(self._load_all(request), request)
+
+    def _from_rows(self, tensor: Tensor, request: _Request) -> Tensor:
+        layout = _rows(self._grid, [len(request.indices), *tensor.shape[1:]])
+        return FromLocal.apply((tensor if request.own else tensor[:0]).to(self._device), layout)
+
+    def _swapped(self, packed: bytes, sizes: dict[int, int]) -> list[Any]:
+        line = self._grid.line(world.rank(), self._grid.names.index(DATA_AXIS))
+        buffers = [bytearray(sizes[peer]) for peer in line]
+        mine, *theirs = [
+            torch.frombuffer(buffer, dtype=torch.uint8) for buffer in (bytearray(packed), *buffers)
+        ]
+        world.group(line).all_gather(theirs, mine).wait()
+        return [example for buffer in buffers for example in unpack(bytes(buffer))]
+
+    def _load_all(self, request: _Request) -> Any:
+        """Serve a request again, and have later ones load all rows at once."""
+        workers = min(1, self._original.num_workers)
+        requests = [request._replace(own=None)]
+        (batch,) = self._serving(requests, num_workers=workers, generator=torch.Generator())
+        if not self._requests.loads_all:
+            self._requests.loads_all = True
+            warnings.warn(
+                "shard_loader loads every row on every rank, since the ranks cannot join their "
+                "examples. To load only a rank's own, have the dataset make each example alone, of "
+                "tensors, arrays, numbers and text in plain dicts, lists and tuples",
+                stacklevel=4,
+            )
+        return batch
+
+    def _cut(self, batch: Any, request: _Request) -> Any:
+        def cut(tensor: Tensor) -> Tensor:
+            is_dense = tensor.layout == torch.strided and not tensor.is_nested
+            if not is_dense or tensor.shape[:1] != (len(request.indices),):
+                return tensor
+            return relayout(tensor.to(self._device), _rows(self._grid, tensor.shape))
+
+        return map_tensors(batch, cut)
