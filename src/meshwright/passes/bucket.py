@@ -116,7 +116,7 @@ class _Reductions:
         urgent = {value for key, value in self.graph.outputs.items() if key[0] is not Sink.GRADIENT}
         patient = set()
         for node in reversed(self.graph.nodes):
-            is_cheap = node.op in (Builtin.RESHARD, Builtin.ACCUMULATE) or node.is_view
+            is_cheap = node.is_view or node.name in ("reshard", "accumulate", "_to_copy")
             if is_cheap and urgent.isdisjoint(node.made):
                 patient.add(node)
             else:

@@ -23,6 +23,7 @@ from meshwright.passes.simplify import simplify
 from meshwright.passes.stages import assign_stages
 from meshwright.passes.timing import Timing
 from meshwright.passes.unroll import on_ranks, unroll, with_microbatches
+from meshwright.passes.widen import widen_sums
 from meshwright.schedule.actions import Schedule
 from meshwright.schedule.builders import build_schedule, choose_schedule
 from meshwright.schedule.simulator import Costs
@@ -75,13 +76,17 @@ def partition_step(graph: Graph, setup: Setup) -> Partitioned:
     simplify(graph)
     rewrite_idioms(graph)
     recompute(graph, setup.recomputed)
-    verify_graph(graph, "stages, simplify and recompute")
+    dtypes = {key: value.dtype for key, value in graph.outputs.items()}
+    if setup.microbatches > 1:
+        sinks = (Sink.GRADIENT, Sink.RESULT) if is_unrolled else (Sink.GRADIENT,)
+        widen_sums(graph, [key for key in graph.outputs if key[0] in sinks])
+    verify_graph(graph, "stages, simplify, recompute and widen")
     _lay_out_inputs(graph, setup, grid)
     early = propagate(graph, grid)
     verify_graph(graph, "propagate")
     gradients = {name: value.placed for name, value in graph.sources(Source.PARAMETER).items()}
     gradients |= {name: layout.moved(grid) for name, layout in setup.gradient_layouts.items()}
-    partition(graph, early, gradients, setup.zero)
+    partition(graph, early, gradients, dtypes, setup.zero)
     verify_graph(graph, "partition")
     costs = stage_costs(graph, len(setup.stages.ranks), setup.microbatches if is_unrolled else 1)
     schedule = _schedule(graph, setup, costs)

@@ -35,7 +35,7 @@ _COMMUTATIVE = (aten.add.Tensor, aten.mul.Tensor)
 _ALLOCATING_OPS = """
     mm bmm addmm add sub mul div neg exp pow sum cat silu silu_backward gelu gelu_backward embedding
     embedding_dense_backward slice_backward nll_loss_backward rsqrt tanh _log_softmax_backward_data
-    _softmax_backward_data _log_softmax fused
+    _softmax_backward_data _log_softmax fused _to_copy
 """
 _ALLOCATES = frozenset(_ALLOCATING_OPS.split())
 """Ops whose results are known to have dense memory of their own."""

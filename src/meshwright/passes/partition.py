@@ -8,14 +8,18 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
+
+import torch
 
 from meshwright.errors import InexactError
 from meshwright.graph.ir import Builtin, Graph, Node, Role, Sink, Value
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import MICROBATCH_AXIS
-from meshwright.layout.placement import REPLICATE, Partial, Split
+from meshwright.layout.placement import REPLICATE, SUM, Partial, Split
 from meshwright.layout.reshard import Move, Step, plan_reshard
-from meshwright.passes.propagate import batch_only, usable
+from meshwright.passes.propagate import batch_only, decide_node, usable
+from meshwright.passes.widen import SHORT_FLOATS, conversion
 from meshwright.tensor.whole import warn_gathered
 
 
@@ -32,10 +36,17 @@ class NeedsWholeBatch(InexactError):
 
 
 def partition(
-    graph: Graph, early: Mapping[Value, Layout], gradients: Mapping[str, Layout], zero: int
+    graph: Graph,
+    early: Mapping[Value, Layout],
+    gradients: Mapping[str, Layout],
+    dtypes: Mapping[Any, torch.dtype],
+    zero: int,
 ) -> None:
-    """`early` values change layout as they are made; `gradients` says how those end up."""
-    _Partition(graph, gradients, zero).run(early)
+    """`early` values change layout as they are made.
+
+    `gradients` says how those end up, and `dtypes` in which dtype each output does.
+    """
+    _Partition(graph, gradients, dtypes, zero).run(early)
 
 
 def _whole_in_time(layout: Layout) -> Layout:
@@ -43,11 +54,17 @@ def _whole_in_time(layout: Layout) -> Layout:
 
 
 class _Partition:
-    def __init__(self, graph: Graph, gradients: Mapping[str, Layout], zero: int) -> None:
-        self.graph, self.gradients, self.zero = graph, gradients, zero
+    def __init__(
+        self,
+        graph: Graph,
+        gradients: Mapping[str, Layout],
+        dtypes: Mapping[Any, torch.dtype],
+        zero: int,
+    ) -> None:
+        self.graph, self.gradients, self.dtypes, self.zero = graph, gradients, dtypes, zero
         self.timeless = batch_only(graph)
         self.nodes: list[Node] = []
-        self.versions: dict[tuple[Value, Layout, int | None], Value] = {}
+        self.versions: dict[tuple[Value, Layout | torch.dtype, int | None], Value] = {}
         self.summed: dict[Value, Node] = {}
         """What exists only after the last microbatch, with the op that first mixed the rows."""
 
@@ -112,19 +129,36 @@ class _Partition:
                 target = _whole_in_time(value.placed.reduced())
             else:
                 target = Layout.replicated(value.placed.grid, value.shape)
-            self.graph.outputs[sink, key] = self._as(
-                value, target, node, may_join=sink is not Sink.GRADIENT
-            )
+            placed = self._as(value, target, node, may_join=sink is not Sink.GRADIENT)
+            self.graph.outputs[sink, key] = self._converted(placed, self.dtypes[sink, key], node)
 
     def _as(self, value: Value, target: Layout, user: Node, may_join: bool = False) -> Value:
         if value.layout is target:
             return value
-        for step in self._steps(value.placed, target):
+        dtype, source = value.dtype, value.placed
+        if dtype in SHORT_FLOATS and source.on(MICROBATCH_AXIS) == SUM != target.on(
+            MICROBATCH_AXIS
+        ):
+            # Rounded once, after the sums over microbatches and over ranks.
+            value = self._converted(value, torch.float32, value.node or user)
+        for step in self._steps(source, target):
             key = (value, step.target, user.stage)
             if key not in self.versions:
                 self.versions[key] = self._take(value, step, user, may_join)
             value = self.versions[key]
-        return value
+        return self._converted(value, dtype, user)
+
+    def _converted(self, value: Value, dtype: torch.dtype, served: Node) -> Value:
+        if value.dtype == dtype:
+            return value
+        key, layout = (value, dtype, served.stage), value.placed
+        if key not in self.versions:
+            node = conversion(value, dtype, served)
+            decision = decide_node(node, [layout], layout.grid, [layout])
+            node.decision = replace(decision, operands=(layout,), results=(layout,))
+            self._append(node)
+            self.versions[key] = node.made[0]
+        return self.versions[key]
 
     def _steps(self, source: Layout, target: Layout) -> tuple[Step, ...]:
         """The step in time stands alone: a slice first, as it shrinks all that follows."""
