@@ -13,6 +13,7 @@ from meshwright.tensor.sharded import ShardedTensor
 from meshwright.training.gradients import gradient_norm, scale_gradients
 from meshwright.training.precision import adjust_scale
 from meshwright.training.shared_update import own_rows_only
+from meshwright.training.unused import UnusedGradients
 
 
 class Update:
@@ -27,6 +28,7 @@ class Update:
         self.norm: Tensor | None = None
         self.parameters: list[Tensor] = []
         self.overflowed = False
+        self.unused = UnusedGradients(model, optimizer)
 
     def phases(self) -> list[str]:
         """The methods to call, in order. Each is a node of the static program."""
@@ -38,8 +40,7 @@ class Update:
 
     def begin(self, parameters: list[Tensor]) -> None:
         self.parameters, self.overflowed = parameters, False
-        for parameter in parameters:
-            parameter.grad = None
+        self.unused.clear(parameters)
 
     def run_hooks(self) -> None:
         """Autograd did not accumulate the static step's gradients, so it did not call these."""
@@ -67,8 +68,8 @@ class Update:
         if not self.overflowed:
             with own_rows_only(self.optimizer, self._scattered()):
                 self.optimizer.step()
-        for parameter in self.parameters:
-            parameter.grad = None
+        self.unused.stepped.add(self.optimizer)  # skipping an overflow is no loss
+        self.unused.clear(self.parameters)
 
     def _scattered(self) -> dict[Tensor, Layout]:
         """The parameters of whose gradients the static program left each rank only some rows."""
