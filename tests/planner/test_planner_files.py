@@ -8,6 +8,7 @@ import pytest
 
 import meshwright as mw
 from meshwright.layout.reshard import Move
+from meshwright.plan.patterns import matching
 from meshwright.planner.search.plan_file import plan_text, read_plan
 
 PLAN, CLUSTER = (Path(__file__).with_name(f"{name}-1.json") for name in ("plan", "cluster"))
@@ -50,6 +51,7 @@ def test_a_plan_saved_on_windows_is_the_same(tmp_path, encoding):
         ('"tp": 4', '"tp": 4, "dp": 1', "'dp' twice"),
         ('"tp": 4', '"tp": "4"', "tp must be a whole number"),
         ('"tp": 4', '"tp": -1', "tp must be a whole number"),
+        ('"tp": 4', '"tp": 4000000', "more than the limit"),
         ('"tp": 4', '"device": 4', "unknown field 'device'"),
         ('"microbatches"', '"microbatch"', "did you mean 'microbatches'"),
         ('"zero": 2', '"zero": 4', "plan.json.*zero must be"),
@@ -59,6 +61,22 @@ def test_a_bad_plan_names_its_fault(tmp_path, old, new, message):
     (tmp_path / "plan.json").write_text(PLAN.read_text().replace(old, new))
     with pytest.raises(mw.MeshwrightError, match=message):
         read_plan(tmp_path / "plan.json")
+
+
+def test_input_past_the_limits_is_refused(tmp_path):
+    with (tmp_path / "huge").open("wb") as file:
+        file.truncate(2**33)
+    for attempt, message in [
+        (lambda: mw.Plan.from_json("[" * 100_000 + "]" * 100_000), "limit of 100 levels"),
+        (lambda: mw.Plan.from_json('{"a":' * 400 + "1" + "}" * 400), "limit of 100 levels"),
+        (lambda: read_plan(tmp_path / "huge"), "limit of 64 MiB"),
+        (lambda: mw.Plan(microbatches=10**9), "up to 4,096"),
+        (lambda: mw.Mesh(dp=-1, ranks=range(10**12)), "at most"),
+        (lambda: mw.Cluster.preset("h100", 10**9), "devices must be at most"),
+        (lambda: matching("**." * 300 + "x", ["a." * 30 + "b"], "recompute"), "matches no module"),
+    ]:
+        with pytest.raises(mw.MeshwrightError, match=message):
+            attempt()
 
 
 def test_a_cluster_of_version_1_is_read_and_written():

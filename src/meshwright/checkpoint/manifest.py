@@ -17,6 +17,7 @@ from meshwright.layout.indices import IndexSet, Region, region_shape
 
 MANIFEST = "manifest.json"
 FORMAT, VERSION = "meshwright-checkpoint", 1
+_LARGEST = 2**31
 _SHARD_FILE = re.compile(r"(model|optimizer)-[0-9a-f]{12}-rank[0-9]{5,}\.safetensors")
 
 
@@ -34,7 +35,17 @@ def is_checkpoint(folder: Path) -> bool:
     if not folder.is_dir():
         return False
     path = folder / MANIFEST
-    return bool(shard_files(folder)) or (path.is_file() and FORMAT.encode() in path.read_bytes())
+    return bool(shard_files(folder)) or (path.is_file() and FORMAT.encode() in _contents(path))
+
+
+def _contents(path: Path) -> bytes:
+    _check_size(path, path.stat().st_size)
+    return path.read_bytes()
+
+
+def _check_size(path: Path, size: int) -> None:
+    if size >= _LARGEST:
+        raise CheckpointError(f"{path} is larger than the limit of {_LARGEST >> 30} GiB")
 
 
 def digest(body: dict[str, Any]) -> str:
@@ -45,6 +56,7 @@ def digest(body: dict[str, Any]) -> str:
 def write_manifest(folder: Path, body: dict[str, Any]) -> None:
     body = {"format": FORMAT, "version": VERSION, **body}
     text = json.dumps({**body, "sha256": digest(body)}, separators=(",", ":"), allow_nan=False)
+    _check_size(folder / MANIFEST, len(text) + 1)
     tensor_file.write_text(folder / MANIFEST, text + "\n")
 
 
@@ -53,7 +65,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     if not path.is_file():
         raise CheckpointError(f"{path} is missing: no save to this folder has finished")
     with well_formed(folder):
-        body = json.loads(path.read_bytes())
+        body = json.loads(_contents(path))
         if body["format"] != FORMAT:
             raise CheckpointError(f"{path} is not a Meshwright checkpoint's manifest")
         if body["version"] > VERSION:

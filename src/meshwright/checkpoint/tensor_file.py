@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshwright import limits
 from meshwright.checkpoint.durable import sync
 from meshwright.errors import CheckpointError
 from meshwright.layout.indices import Region, region_shape
@@ -93,7 +94,7 @@ def read_header(path: Path) -> dict[str, Entry]:
             raise CheckpointError(f"{path} is truncated, or is not a safetensors file")
         text = file.read(length)
     try:
-        fields = json.loads(text)
+        fields = limits.parse_json(text, _LONGEST_HEADER)
         fields.pop("__metadata__", None)
         return {key: _entry(path, key, field, 8 + length, size) for key, field in fields.items()}
     except (ValueError, KeyError, TypeError, AttributeError) as error:

@@ -10,13 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from meshwright import limits
 from meshwright.errors import CheckpointError
 
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set}
 
 
-def encode(value: Any, name: str, keep: Callable[[str, Tensor], str]) -> Any:
+def encode(value: Any, name: str, keep: Callable[[str, Tensor], str], depth: int = 0) -> Any:
     """`keep` takes each tensor, with a name from its place, and returns the key it gets."""
+    if depth > limits.NESTING:
+        raise CheckpointError(f"{name[:60]}... nests deeper than {limits.NESTING} levels")
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):
@@ -31,12 +34,14 @@ def encode(value: Any, name: str, keep: Callable[[str, Tensor], str]) -> Any:
         return {"bytes": base64.b64encode(value).decode()}
     if isinstance(value, Mapping):
         pairs = [
-            [encode(key, name, keep), encode(item, f"{name}/{key}", keep)]
+            [encode(key, name, keep, depth + 1), encode(item, f"{name}/{key}", keep, depth + 1)]
             for key, item in value.items()
         ]
         return {"counter" if isinstance(value, Counter) else "dict": pairs}
     if isinstance(value, list | tuple | set):
-        items = [encode(item, f"{name}/{index}", keep) for index, item in enumerate(value)]
+        items = [
+            encode(item, f"{name}/{index}", keep, depth + 1) for index, item in enumerate(value)
+        ]
         tags = [tag for tag, kind in _COLLECTIONS.items() if isinstance(value, kind)]
         return {tags[0]: items} if tags else items
     raise CheckpointError(

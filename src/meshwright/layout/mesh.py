@@ -7,8 +7,10 @@ import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, islice
 from typing import Any
 
+from meshwright import limits
 from meshwright.errors import LayoutError
 
 DATA_AXIS = "dp"
@@ -38,10 +40,13 @@ class Mesh:
                 raise LayoutError(f"mesh axis {name} needs a positive size or -1, not {size!r}")
         if list(axes.values()).count(-1) > 1:
             raise LayoutError(f"only one mesh axis may be -1, but the axes are {axes}")
+        most = limits.DEVICES
         try:
-            chosen = None if ranks is None else tuple(map(operator.index, ranks))
+            chosen = None if ranks is None else tuple(map(operator.index, islice(ranks, most + 1)))
         except TypeError:
             raise LayoutError(f"a mesh's ranks must be a list of ranks, not {ranks!r}") from None
+        if max(abs(math.prod(axes.values())), len(chosen or ())) > most:
+            raise LayoutError(f"a mesh has at most {most:,} ranks")
         if chosen is not None and (not chosen or len(set(chosen)) < len(chosen) or min(chosen) < 0):
             raise LayoutError(f"a mesh needs distinct ranks, counted from 0, not {list(chosen)}")
         object.__setattr__(self, "_axes", tuple(axes.items()))
@@ -135,10 +140,12 @@ class Grid:
         if PIPELINE_AXIS not in self.names:
             return self
         axis = self.names.index(PIPELINE_AXIS)
+        run = math.prod(self.sizes[axis + 1 :])
+        starts = range(index * run, len(self.ranks), run * self.sizes[axis])
         return Grid(
             self.names[:axis] + self.names[axis + 1 :],
             self.sizes[:axis] + self.sizes[axis + 1 :],
-            tuple(rank for rank in self.ranks if self.coordinate(rank)[axis] == index),
+            tuple(chain.from_iterable(self.ranks[start : start + run] for start in starts)),
             self if self.sizes[axis] > 1 else None,
         )
 

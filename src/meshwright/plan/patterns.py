@@ -6,11 +6,16 @@ import difflib
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
+from meshwright import limits
 from meshwright.errors import PlanError
 
 
 def matching(pattern: str, names: Iterable[str], purpose: str) -> list[str]:
     """The names that a pattern matches. None is an error that lists near names."""
+    if len(pattern) > limits.PATTERN_LENGTH:
+        raise PlanError(
+            f"{purpose} {pattern[:40]!r}... is longer than {limits.PATTERN_LENGTH:,} characters"
+        )
     names = list(names)
     found = [name for name in names if _matches(_parts(pattern), _parts(name))]
     if not found:
@@ -30,8 +35,13 @@ def _parts(name: str) -> list[str]:
 
 
 def _matches(pattern: Sequence[str], name: Sequence[str]) -> bool:
-    if not pattern:
-        return not name
-    if pattern[0] == "**":
-        return any(_matches(pattern[1:], name[skipped:]) for skipped in range(len(name) + 1))
-    return bool(name) and fnmatchcase(name[0], pattern[0]) and _matches(pattern[1:], name[1:])
+    # The counts of the name's parts that the pattern so far can take. Backtracking would explode.
+    taken = {0}
+    for part in pattern:
+        if part == "**":
+            taken = set(range(min(taken), len(name) + 1))
+        else:
+            taken = {at + 1 for at in taken if at < len(name) and fnmatchcase(name[at], part)}
+        if not taken:
+            return False
+    return len(name) in taken

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from meshwright import limits
 from meshwright.errors import PlanError
 from meshwright.layout.placement import Replicate, Shard
 from meshwright.plan.styles import Colwise, Constrain, Rowwise, SequenceParallel, SplitPoint, Style
@@ -68,8 +70,8 @@ class Plan:
         )
         self._check(
             "microbatches",
-            type(self.microbatches) is int and self.microbatches > 0,
-            "a positive integer",
+            type(self.microbatches) is int and 0 < self.microbatches <= limits.MICROBATCHES,
+            f"a positive integer up to {limits.MICROBATCHES:,}",
         )
         self._check("schedule", self.schedule in SCHEDULES, f"one of {', '.join(SCHEDULES)}")
         self._check(
@@ -83,7 +85,8 @@ class Plan:
 
     def _check(self, name: str, valid: bool, expected: str) -> None:
         if not valid:
-            raise PlanError(f"Plan's {name} must be {expected}, not {getattr(self, name)!r}")
+            found = reprlib.repr(getattr(self, name))
+            raise PlanError(f"Plan's {name} must be {expected}, not {found}")
 
     def to_json(self) -> str:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -96,7 +99,7 @@ class Plan:
     @staticmethod
     def from_json(text: str | bytes) -> Plan:
         try:
-            fields = json.loads(text)
+            fields = limits.parse_json(text)
             version = fields.pop("version")
             if version != FORMAT_VERSION:
                 raise PlanError(

@@ -32,8 +32,10 @@ class Colwise:
         if isinstance(self.parts, list):
             object.__setattr__(self, "parts", tuple(self.parts))
         sizes = self.parts if isinstance(self.parts, tuple) else (self.parts,)
-        if not sizes or not all(isinstance(size, int) and size > 0 for size in sizes):
-            raise PlanError(f"Colwise parts must be a positive count or sizes, not {self.parts!r}")
+        if not sizes or not all(isinstance(size, int) and 0 < size < 2**31 for size in sizes):
+            raise PlanError(
+                f"Colwise parts must be a positive count or sizes, below 2**31, not {self.parts!r}"
+            )
 
 
 @dataclass(frozen=True)

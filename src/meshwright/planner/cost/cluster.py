@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from meshwright import limits
 from meshwright.errors import PlanError
 from meshwright.layout.reshard import Move
 from meshwright.planner.cost.stored import check_keys, read_object
@@ -99,6 +100,8 @@ class Cluster:
             value = getattr(self, name)
             self._check(name, _is_positive(value) and value == int(value), "a whole number above 0")
             object.__setattr__(self, name, int(value))
+        for name in ("devices", "per_host"):
+            self._check(name, getattr(self, name) <= limits.DEVICES, f"at most {limits.DEVICES:,}")
         for name in ("flops", "half_flops", "attention_efficiency", "memory_bandwidth"):
             self._check(name, _is_positive(getattr(self, name)), "a number above 0")
         self._check("op_latency", _is_positive(self.op_latency), "a number above 0")

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import difflib
-import json
 import os
+from collections import Counter
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from meshwright import limits
 from meshwright.errors import PlanError
 
 
@@ -16,18 +17,18 @@ def read_object(path: str | os.PathLike[str], form: str, version: int) -> dict[s
     """The file's fields, without `format` and `version`, which must be these."""
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        keys = [key for key, _ in pairs]
-        if len(set(keys)) < len(keys):
-            raise PlanError(f"{path} gives {max(keys, key=keys.count)!r} twice")
+        for key, count in Counter(key for key, _ in pairs).most_common(1):
+            if count > 1:
+                raise PlanError(f"{path} gives {key!r} twice")
         return dict(pairs)
 
     try:
-        fields = json.loads(Path(path).read_bytes(), object_pairs_hook=unique)
+        fields = limits.read_json(Path(path), object_pairs_hook=unique)
     except OSError as error:
         raise PlanError(f"cannot read {path}: {error.strerror}") from error
     except PlanError:
         raise
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise PlanError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(fields, dict) or fields.pop("format", None) != form:
         raise PlanError(f'{path} is not a {form} file: it lacks "format": "{form}"')

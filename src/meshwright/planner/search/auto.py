@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from meshwright import limits
 from meshwright.errors import PlanError
 from meshwright.layout.mesh import Mesh
 from meshwright.plan.plan import Plan
@@ -90,5 +91,6 @@ def find_plan(
 
 def space_of(predictor: Predictor, fixed: Mapping[str, Any] | None = None) -> Space:
     recomputes = recompute_choices(predictor.whole.model, predictor.stacks)
-    parts, per_host = len(predictor.parts), predictor.cluster.per_host
+    # `tp` may span a host, and CPU ranks all count as one host's, however many they are.
+    parts, per_host = len(predictor.parts), min(predictor.cluster.per_host, limits.RANKS_ON_A_HOST)
     return Space(predictor.rows, parts, per_host, recomputes, fixed or {})

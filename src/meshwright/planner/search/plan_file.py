@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 
+from meshwright import limits
 from meshwright.errors import PlanError
 from meshwright.layout.mesh import Mesh
 from meshwright.plan.plan import Plan
@@ -32,6 +34,8 @@ def read_plan(path: str | os.PathLike[str]) -> tuple[dict[str, int], Plan]:
     for name, size in axes.items():
         if type(size) is not int or size < 1:
             raise PlanError(f"in {path}, {name} must be a whole number above 0, not {size!r}")
+    if math.prod(axes.values()) > limits.DEVICES:
+        raise PlanError(f"the mesh in {path} has more than the limit of {limits.DEVICES:,} ranks")
     try:
         return axes, Plan.from_json(json.dumps({"version": 1, **settings}))
     except PlanError as error:
