@@ -136,6 +136,34 @@ def test_a_write_that_fails_on_one_rank(background, shared_memory, tmp_path):
     run_ranks(2, save_with_a_limit, tmp_path, background, shared_memory=shared_memory)
 
 
+UNWAITED = """
+import atexit, multiprocessing, resource, sys
+atexit.register(print, "an earlier handler ran")
+import torch, meshwright as mw
+
+def save():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+    mw.save("saved", torch.nn.Linear(300, 300), None, background=True)
+
+child = multiprocessing.get_context("fork").Process(target=save)
+child.start()
+child.join()
+log = open("log", "w")
+log.write(f"the child's status was {child.exitcode}")
+save()
+sys.exit(0)
+"""
+
+
+def test_a_failed_save_that_nobody_waits_for_fails_the_process(tmp_path):
+    command = [sys.executable, "-c", UNWAITED]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 1
+    assert result.stderr.count("a background save failed") == 2
+    assert result.stdout == "an earlier handler ran\n"
+    assert (tmp_path / "log").read_text() == "the child's status was 1"
+
+
 def fill_the_disk(disk):
     """The disk holds one checkpoint and a half."""
     run_ranks(2, save_step, disk, 1)

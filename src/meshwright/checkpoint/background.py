@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
+import ctypes
+import multiprocessing.util
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -16,6 +20,10 @@ class BackgroundSave:
         self._thread = threading.Thread(target=self._run, args=[work], name="meshwright-save")
         self._thread.start()
         _unfinished.append(self)
+        if multiprocessing.parent_process() is not None:
+            # Such a process may skip `atexit`, and leaves the run at priority -1.
+            multiprocessing.util.Finalize(None, self._thread.join, exitpriority=0)
+            multiprocessing.util.Finalize(None, _end_child_if_failed, exitpriority=-1000)
 
     def _run(self, work: Callable[[], None]) -> None:
         try:
@@ -45,9 +53,30 @@ def finish_saving() -> None:
         _unfinished[0].wait()
 
 
-@atexit.register
-def _report_at_exit() -> None:
+def _has_failed() -> bool:
     try:
         finish_saving()
     except Exception as error:
-        print(f"meshwright: a background save failed: {error}", file=sys.stderr)
+        with contextlib.suppress(OSError, ValueError):  # The full disk may hold the log too.
+            print(f"meshwright: a background save failed: {error}", file=sys.stderr, flush=True)
+        return True
+    return False
+
+
+@atexit.register
+def _set_exit_status() -> None:
+    """Python's exit handlers cannot set the status, and `os._exit` would lose buffered writes.
+
+    So C's `exit` is told to call `_exit(1)`, once Python has shut down as usual.
+    """
+    if _has_failed():
+        libc = ctypes.CDLL(None)
+        libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+
+
+def _end_child_if_failed() -> None:
+    if _has_failed():
+        try:
+            sys.stdout.flush()
+        finally:
+            os._exit(1)
