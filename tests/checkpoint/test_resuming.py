@@ -2,7 +2,13 @@
 
 import pytest
 import torch
-from checkpoint_support import assert_same, build, tensors_of
+from checkpoint_support import (
+    assert_same,
+    build,
+    step_with_made_up_gradients,
+    tensors_of,
+    whole_values,
+)
 from torch import nn
 
 import meshwright as mw
@@ -107,6 +113,61 @@ def test_frozen_late_and_stageless_parameters(kind, tmp_path):
     run_ranks(4, train_layers, pipeline, kind, [4, 5], tmp_path, tmp_path)
     resumed = train_layers(None, kind, [6, 7], tmp_path)
     torch.testing.assert_close(resumed, train_layers(None, kind, range(1, 8)), atol=2e-5, rtol=0)
+
+
+class Quantized(torch.optim.Optimizer):
+    """Momentum in 8 bits with a plain scale, an average in fp64, and one count for all."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    @torch.no_grad()
+    def step(self):
+        count = self.state["count"] = self.state.get("count", 0) + 1
+        for p in self.param_groups[0]["params"]:
+            state = self.state[p]
+            if not state:
+                state["codes"] = torch.zeros_like(p, dtype=torch.int8)
+                state["scale"] = torch.ones(1, dtype=torch.float64)
+                state["wide"] = [torch.zeros_like(p, dtype=torch.float64)]
+            state["codes"].add_(p.grad.sign().to(torch.int8) * 100)  # wraps around
+            state["scale"].div_(3)
+            state["wide"][0].add_(p.grad.double() / 3)
+            p.sub_((state["codes"] * state["scale"] / 999 + state["wide"][0] / 9 / count).float())
+
+
+def train_quantized(setting, steps, source=None, target=None):
+    torch.manual_seed(0)
+    model = Layers()
+    optimizer = Quantized(model.parameters())
+    if setting:
+        mesh, plan = mw.Mesh(**setting[0]), mw.Plan(**setting[1])
+        mw.parallelize(model, optimizer, mesh, plan, example=numbers(5), loss_fn=loss_fn)
+    if source:
+        mw.load(source, model, optimizer)
+    for step in steps:
+        step_with_made_up_gradients(model, optimizer, step)
+    if target:
+        mw.save(target, model, optimizer)
+    return tensors_of(model), whole_values(optimizer.state_dict()["state"])
+
+
+def test_state_that_is_not_laid_out_like_its_parameter(tmp_path):
+    run_ranks(3, train_quantized, ZERO_3, [1, 2], None, tmp_path)
+    run_ranks(3, train_quantized, ({"tp": 3}, {}), [3], tmp_path, tmp_path)
+    assert_same(train_quantized(None, [4], tmp_path), train_quantized(None, [1, 2, 3, 4]))
+
+
+def save_state_of_ones_own(folder):
+    model, optimizer = make_layers(ZERO_3)
+    optimizer.state[model.late.weight]["own"] = torch.full((2,), world.rank())
+    with pytest.raises(mw.MeshwrightError, match="late.weight that differ between the ranks"):
+        mw.save(folder, model, optimizer)
+    mw.save(folder, model, None)
+
+
+def test_plain_state_that_differs_between_ranks_is_refused(tmp_path):
+    run_ranks(3, save_state_of_ones_own, tmp_path)
 
 
 def roll_back(folder, setting):

@@ -53,6 +53,7 @@ class Contents:
         }
         if optimizer is not None:
             self.body["optimizer"] = optimizer_state.describe(optimizer, slots, self._keep)
+        self.digests = optimizer_state.plain_state_digests(optimizer, slots)
         self.body["tensors"] = {
             key: {"dtype": DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "pieces": []}
             for key, tensor in self.tensors.items()

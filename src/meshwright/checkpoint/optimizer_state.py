@@ -1,5 +1,6 @@
 """A stock optimizer's state under its parameters' names, so that any mesh can take it."""
 
+import zlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,7 +14,10 @@ from meshwright.checkpoint.manifest import Checkpoint
 from meshwright.checkpoint.slots import Slot, listed, own_region
 from meshwright.checkpoint.stored import Stored, read
 from meshwright.errors import CheckpointError
+from meshwright.rules.call import Operand
+from meshwright.tensor.nested import tensors_of
 from meshwright.tensor.sharded import ShardedTensor
+from meshwright.tensor.spec import Spec
 
 # These choose a kernel for the device at hand, and do not change the mathematics.
 _IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
@@ -38,7 +42,34 @@ def describe(
             if found := packed["state"].get(index):
                 state[slot.name] = values.encode(found, f"optimizer/{slot.name}", keep)
     frozen = [slot.name for members in owners for slot in members if not slot.tensor.requires_grad]
-    return {"class": _stock_name(optimizer), "groups": groups, "state": state, "frozen": frozen}
+    described = {
+        "class": _stock_name(optimizer),
+        "groups": groups,
+        "state": state,
+        "frozen": frozen,
+    }
+    # Some optimizers keep state that belongs to no parameter, such as one count of steps.
+    indices = {index for group in packed["param_groups"] for index in group["params"]}
+    shared = {key: value for key, value in packed.items() if key != "param_groups"}
+    shared["state"] = {key: value for key, value in shared["state"].items() if key not in indices}
+    if shared != {"state": {}}:
+        described["shared"] = values.encode(shared, "optimizer/shared", keep)
+    return described
+
+
+def plain_state_digests(optimizer: Optimizer | None, slots: list[Slot]) -> dict[str, int]:
+    """By name, a digest of the plain tensors in each sharded parameter's state.
+
+    Only the first rank's are saved, so the ranks must agree on them.
+    """
+    digests: dict[str, int] = {}
+    for slot in slots:
+        if optimizer is not None and isinstance(slot.tensor, ShardedTensor):
+            for tensor in tensors_of(optimizer.state.get(slot.tensor)):
+                if not isinstance(tensor, ShardedTensor):
+                    data = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+                    digests[slot.name] = zlib.crc32(data.data, digests.get(slot.name, 0))
+    return digests
 
 
 def _groups_of(optimizer: Optimizer, slots: list[Slot]) -> list[list[Slot]]:
@@ -92,37 +123,59 @@ class Restorer:
             values.decode(group["settings"], lambda key: read(checkpoint.stored(key)))
             for group in saved["groups"]
         ]
+        self.shared = values.decode(
+            saved.get("shared", {"dict": []}), lambda key: read(checkpoint.stored(key))
+        )
         for state in saved["state"].values():
             values.decode(state, lambda key: _outline(checkpoint.stored(key)))
 
     def apply(self) -> None:
         self.optimizer.state.clear()  # First, so that two states are never held at once.
-        groups, state, count = [], {}, 0
+        groups, state, count = [], dict(self.shared.get("state", {})), 0
         for own, settings, members in zip(self.optimizer.param_groups, self.settings, self.groups):
             kept = {key: own[key] for key in _IMPLEMENTATION if key in own}
             groups.append({**settings, **kept, "params": list(range(count, count + len(members)))})
             for slot in members:
                 if slot.name in self.saved["state"]:
-                    fetch = partial(self._fetch, slot.tensor)
+                    fetch = partial(self._fetch, slot)
                     state[count] = values.decode(self.saved["state"][slot.name], fetch)
                 if slot.name in self.frozen:
                     slot.tensor.requires_grad_(False)
                     slot.tensor.grad = None
                 count += 1
-        self.optimizer.load_state_dict({"state": state, "param_groups": groups})
+        self.optimizer.load_state_dict({**self.shared, "state": state, "param_groups": groups})
+        for index, slot in enumerate(slot for members in self.groups for slot in members):
+            if isinstance(state.get(index), dict):
+                _undo_casts(self.optimizer.state[slot.tensor], state[index], slot.tensor.dtype)
 
-    def _fetch(self, parameter: Tensor, key: str) -> Tensor:
-        stored = self.checkpoint.stored(key)
-        is_counter = not stored.shape and key.rpartition("/")[2] in _COUNTERS
+    def _fetch(self, slot: Slot, key: str) -> Tensor:
+        parameter, stored = slot.tensor, self.checkpoint.stored(key)
+        if not stored.shape and key.rpartition("/")[2] in _COUNTERS:
+            return read(stored)
+        # State in its parameter's dtype follows the parameter. Any other keeps its own.
+        tensors, key_of = self.checkpoint.body["tensors"], self.checkpoint.body["model"][slot.name]
+        follows = tensors[key]["dtype"] == tensors[key_of["tensor"]]["dtype"]
+        dtype = parameter.dtype if follows else stored.dtype
         if not isinstance(parameter, ShardedTensor) or stored.shape != parameter.shape:
-            return read(stored)
-        if is_counter:
-            return read(stored)
-        spec = parameter._spec.fresh(parameter._spec.layout)
+            return read(stored).to(dtype)
+        like = parameter._spec.fresh(parameter._spec.layout)
+        spec = Spec(Operand(like.layout, dtype, like.operand.is_weight), like.device, like.strides)
         tensor = ShardedTensor(spec.empty_local(), spec)
         if (region := own_region(tensor)) is not None:
             stored.fill(tensor._local, region)
         return tensor
+
+
+def _undo_casts(loaded: Any, wanted: Any, dtype: torch.dtype) -> Any:
+    """torch casts all state to its parameter's `dtype`, which spoils 8-bit and wider state."""
+    if isinstance(loaded, Tensor) and isinstance(wanted, Tensor):
+        return wanted.to(loaded.device) if loaded.dtype == dtype != wanted.dtype else loaded
+    if isinstance(loaded, dict) and isinstance(wanted, dict):
+        for key in (loaded.keys() & wanted.keys()) - {"step"}:
+            loaded[key] = _undo_casts(loaded[key], wanted[key], dtype)
+    elif type(loaded) in (list, tuple) and type(wanted) is type(loaded):
+        return type(loaded)(_undo_casts(a, b, dtype) for a, b in zip(loaded, wanted))
+    return loaded
 
 
 def _outline(stored: Stored) -> Tensor:

@@ -15,7 +15,7 @@ from meshwright.checkpoint import manifest, tensor_file
 from meshwright.checkpoint.background import BackgroundSave, finish_saving
 from meshwright.checkpoint.contents import Contents, Share
 from meshwright.checkpoint.durable import sync
-from meshwright.checkpoint.slots import unwrapped
+from meshwright.checkpoint.slots import listed, unwrapped
 from meshwright.checkpoint.team import BackgroundTeam, Team
 from meshwright.comm import world
 from meshwright.errors import CheckpointError
@@ -39,6 +39,7 @@ def save(
     team.together(finish_saving)
     team.require_same("the folder's name and `background`", [folder.name, background])
     contents = team.together(lambda: Contents(model, optimizer, extra))
+    _require_shared_state(team, contents.digests)
     token = team.by_leader(lambda: _prepare(folder))
     job = _Job(folder, token, contents.body, contents.share(team.leads))
     if not background:
@@ -46,6 +47,19 @@ def save(
         return None
     team.together(job.take_snapshot)
     return BackgroundSave(partial(job.run, BackgroundTeam(team, token)))
+
+
+def _require_shared_state(team: Team, digests: dict[str, int]) -> None:
+    first = team.by_leader(lambda: digests)
+
+    def compare() -> None:
+        if names := sorted({name for name, _ in first.items() ^ digests.items()}):
+            raise CheckpointError(
+                f"the optimizer keeps plain tensors for {listed(names)} that differ between the "
+                "ranks, and could not be resumed; save with None as the optimizer"
+            )
+
+    team.together(compare)
 
 
 def _prepare(folder: Path) -> str:
