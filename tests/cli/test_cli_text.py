@@ -1,6 +1,8 @@
 """Files as people save them read like clean ones, in bounded memory; bad ones are named."""
 
+import csv
 import gzip
+import io
 import json
 import tracemalloc
 
@@ -21,9 +23,6 @@ SAVED_AS = {
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
-    "utf-16-le without bom": lambda text: text.encode("utf-16-le"),
-    "utf-16-be without bom": lambda text: text.encode("utf-16-be"),
-    "utf-32": lambda text: text.encode("utf-32"),
     "no final newline": lambda text: text[:-1].encode(),
     "blank lines around": lambda text: f"\n \n{text}\n\t\n".encode(),
     "joined files": lambda text: ("\ufeff" + text.replace("\n", "\n\ufeff")).encode(),
@@ -49,6 +48,58 @@ def test_json_lines_in_any_form(tmp_path, form, name):
     assert read(tmp_path / name, content) == [Piece(line, True) for line in LINES]
 
 
+ROWS = [[str(index), line, "yes"] for index, line in enumerate(sample_lines(30))]
+
+
+def table(delimiter, **options):
+    out = io.StringIO()
+    csv.writer(out, delimiter=delimiter, **options).writerows([["id", "text", "label"], *ROWS])
+    return out.getvalue()
+
+
+STRUCTURED = {
+    "commas": table(","),
+    "semicolons": table(";"),
+    "tabs": table("\t"),
+    "bars": table("|"),
+    "all quoted": table(",", quoting=csv.QUOTE_ALL),
+    "titled table": "Reviews of May\n\n" + table(","),
+    "no header": table("\t").partition("\n")[2],
+    "spaces after commas": "id, text\n" + "1, the king\n" * 9,
+    "unquoted prose": "id,text\n" + "1,so, the king\n2,the queen\n" * 9,
+    "cells of several lines": "id,text\n" + '1,"the\nking\nsleeps"\n' * 9,
+    "long cells": "id,text\n" + f"1,{'so ' * 60_000}\n" * 9,
+    "other fields": '{"prompt": "a", "answer": "b"}\n' * 3,
+    "titled lines": "Export of May\n" + '{"text": "a"}\n' * 3,
+    "indented object": json.dumps({"text": "a", "rows": ROWS}, indent=2),
+    "list of objects": json.dumps([{"text": "a"}] * 3),
+    "list of strings": json.dumps(sample_lines(9), indent=2),
+    "long list of strings": json.dumps(sample_lines(50_000)),
+    "lists a line": "\n".join(map(json.dumps, ROWS)),
+}
+PROSE = {
+    "verse": "Roses are red, violets are blue,\nSugar is sweet, and so are you,\n" * 9,
+    "closing commas": "The king sleeps,\nthe queen speaks,\n" * 9,
+    "indents": "\tThe king sleeps.\n\tThe queen speaks.\n" * 9,
+    "citations": "[1] The king.\n[2, 3] The queen.\n" * 9,
+    "stage directions": '["Enter" the king]\n{aside} He sleeps.\n' * 9,
+    "a number above": "[1]\nThe king sleeps.\nThe queen speaks.",
+    "dialogue": '"So," he said, "sleep."\n"No," she said.\nHe slept.\n' * 9,
+    "quoted JSON": 'Send this:\n{"text": "a"}\nand wait.\nThen sleep.',
+}
+
+
+@pytest.mark.parametrize("form", STRUCTURED)
+def test_tables_and_json_are_never_learnt_as_text(tmp_path, form):
+    with pytest.raises(MeshwrightError, match="a table.*JSON Lines|line 1.*(JSON|no field)"):
+        read(tmp_path / "a.txt", STRUCTURED[form].encode("utf-8-sig"))
+
+
+@pytest.mark.parametrize("form", PROSE)
+def test_prose_is_not_taken_for_them(tmp_path, form):
+    assert read(tmp_path / "a.txt", PROSE[form].encode()) == [Piece(PROSE[form].rstrip(), True)]
+
+
 def test_text_field(tmp_path):
     assert read(tmp_path / "a", b'{"text": "no", "body": "yes"}', "body") == [Piece("yes", True)]
 
@@ -65,6 +116,12 @@ def test_text_field(tmp_path):
         ("a.jsonl", b'{"text": "a"}\n{"text": "caf\xe9"}', r"line 2 is not UTF-8 text \(byte 0xe9"),
         ("a.txt", b"ok\n" * 40000 + b"caf\xe9", "line 40001 is not UTF-8"),
         ("a.txt.gz", gzip.compress(b"ok " * 99, mtime=0), "line 1 is not UTF-8.*unpack"),
+        ("a.txt", "\u3000\u3000雪一\n".encode("utf-16-be") * 99, "save it as UTF-8"),
+        ("a.txt", "the king".encode("utf-16-le"), "save it as UTF-8"),
+        ("a.txt", "the king".encode("utf-32"), "save it as UTF-8"),
+        ("a.txt", b"a\0" * 99 + b"the king" * 9, "line 1 is not UTF-8"),
+        ("a.CSV", b"text\nthe king\n", "looks like a table"),
+        ("a.jsonl", b'{"text": "a", "b": ' + b"[" * 100 + b"]" * 100 + b"}", "limit of 100 levels"),
         ("a.txt", "cut short".encode("utf-16")[:-1], "UTF-16 but is damaged"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -1,6 +1,5 @@
 """Reads text or JSON Lines as documents, a bounded piece at a time."""
 
-import codecs
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -8,19 +7,17 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
+from meshwright import limits
+from meshwright.cli.data_kind import is_json, is_table
 from meshwright.errors import MeshwrightError
 
 PIECE_LENGTH = 1 << 15
 DEFAULT_FIELD = "text"
 
+_HEAD_LENGTH = 1 << 20
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-# UTF-32's little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".psv", ".xls", ".xlsx", ".ods", ".parquet", ".arrow")
+_AS_LINES = 'save it as JSON Lines, one whole object a line, such as {"text": "a document"}'
 # Bytes that did not decode arrive as lone surrogates.
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 _LEADING_BLANK_LINES = re.compile(r"\A\s*\n")
@@ -36,42 +33,30 @@ class Piece(NamedTuple):
 def read_pieces(path: Path, field: str | None = None) -> Iterator[Piece]:
     """A text file is one document; JSON Lines have one a line, under `field`."""
     try:
-        encoding = _detect_encoding(path)
-        errors = "surrogateescape" if encoding == "utf-8-sig" else "strict"
-        with path.open(encoding=encoding, errors=errors) as file:
-            if field or path.suffix.lower() in _JSON_SUFFIXES or _starts_with_a_record(file):
+        with _open(path) as file:
+            head, suffix = file.read(_HEAD_LENGTH).replace("\ufeff", ""), path.suffix.lower()
+            file.seek(0)
+            as_json = suffix in _JSON_SUFFIXES or is_json(head)
+            if not as_json and (suffix in _TABLE_SUFFIXES or is_table(head)):
+                raise MeshwrightError(
+                    f"{path} looks like a table, whose columns would be learnt as text; {_AS_LINES}"
+                )
+            if as_json or field:
                 for document in _json_documents(file, path, field or DEFAULT_FIELD):
                     yield from _cut([document])
             else:
                 yield from _cut(_text_blocks(file, path), trim=True)
     except UnicodeError as error:
-        raise MeshwrightError(f"{path} starts as {encoding.upper()} but is damaged") from error
+        raise MeshwrightError(f"{path} starts as UTF-16 but is damaged") from error
     except OSError as error:
         raise MeshwrightError(f"cannot read {path}: {error.strerror}") from error
 
 
-def _detect_encoding(path: Path) -> str:
+def _open(path: Path) -> TextIO:
     with path.open("rb") as file:
-        head = file.read(4096)
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows by the zero half of each space, digit and Latin letter.
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(len(head) // 50, 10 * min(even, odd)):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8-sig"
-
-
-def _starts_with_a_record(file: TextIO) -> bool:
-    """JSON Lines under another suffix would otherwise be learnt with all their braces."""
-    lines = iter(lambda: file.readline(1 << 24), "")
-    try:
-        record = json.loads(next((line for line in lines if line.strip()), ""))
-    except (json.JSONDecodeError, RecursionError):
-        record = None
-    file.seek(0)
-    return isinstance(record, dict) and DEFAULT_FIELD in record
+        # Three bytes hold a byte-order mark, and are too few for a guess, which could be wrong.
+        encoding = json.detect_encoding(file.read(3))
+    return path.open(encoding=encoding, errors="surrogateescape")
 
 
 def _text_blocks(file: TextIO, path: Path) -> Iterator[str]:
@@ -83,21 +68,25 @@ def _text_blocks(file: TextIO, path: Path) -> Iterator[str]:
 
 
 def _json_documents(file: TextIO, path: Path, field: str) -> Iterator[str]:
-    for number, line in enumerate(file, start=1):
+    lines = iter(lambda: file.readline(limits.JSON_BYTES + 1), "")
+    for number, line in enumerate(lines, start=1):
         _require_text(line, path, number)
+        if len(line) > limits.JSON_BYTES:
+            raise MeshwrightError(
+                f"{path}, line {number} is longer than the limit of {limits.JSON_BYTES:,} "
+                f"characters; {_AS_LINES}"
+            )
         # Joined files have a byte-order mark at every seam.
         if not (line := line.lstrip("\ufeff").strip()):
             continue
         where = f"{path}, line {number}"
         try:
-            record = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            reason = getattr(error, "msg", "too large or too deep")
-            raise MeshwrightError(
-                f"{where} is not JSON ({reason}); JSON Lines hold one whole object a line"
-            ) from error
+            record = limits.parse_json(line)
+        except ValueError as error:
+            reason = getattr(error, "msg", error)
+            raise MeshwrightError(f"{where} is not JSON ({reason}); {_AS_LINES}") from error
         if not isinstance(record, dict):
-            raise MeshwrightError(f"{where} is not a JSON object; JSON Lines hold one a line")
+            raise MeshwrightError(f"{where} is not a JSON object; {_AS_LINES}")
         if field not in record:
             raise MeshwrightError(
                 f"{where} has no field {field!r}; its fields are {list(record)[:10]}, "
