@@ -222,6 +222,67 @@ def test_lora_starts_as_the_base_and_exports_its_adapters(family, settings, tmp_
         assert_same(tensors_of(peft.PeftModel.from_pretrained(base, tmp_path / name)), trained)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"target_modules": ["q_proj", "embed_tokens"]},
+        {"modules_to_save": ["embed_tokens"]},
+        {"trainable_token_indices": [38]},
+    ],
+    ids=["frozen", "adapted", "trained", "some tokens"],
+)
+def test_resized_embeddings_are_exported_beside_lora(settings, tied, tmp_path):
+    stored("llama", tmp_path / "base", tie_word_embeddings=tied)
+
+    def resized(seed, size=40):
+        model = opened("llama", tmp_path / "base")
+        torch.manual_seed(seed)
+        model.resize_token_embeddings(size, mean_resizing=False)
+        return model
+
+    def wrapped(base, **settings):
+        settings = {"r": 2, "target_modules": ["q_proj"], "init_lora_weights": False} | settings
+        return peft.get_peft_model(base, peft.LoraConfig(**settings))
+
+    model, tokens = wrapped(resized(1), **settings), torch.arange(30, 40)[None]
+    mw.export(tmp_path / "adapter", model)
+    mw.save(tmp_path / "saved", model, None)
+    assert main(["export", str(tmp_path / "saved"), str(tmp_path / "by-command")]) == 0
+    for name in ("adapter", "by-command"):
+        again = peft.PeftModel.from_pretrained(resized(2), tmp_path / name)
+        assert_same(again(tokens).logits, model(tokens).logits)
+    mw.load(tmp_path / "adapter", again := wrapped(resized(3), **settings))
+    assert_same(again(tokens).logits, model(tokens).logits)
+    mw.export(tmp_path / "same size", wrapped(resized(1, SMALL["vocab_size"])))
+    assert all(".lora_" in key for key in keys_in(tmp_path / "same size"))
+
+
+def test_the_generation_config_travels_with_the_weights(tmp_path):
+    source = build("llama")
+    source.generation_config.update(eos_token_id=[2, 7], do_sample=True, temperature=0.5)
+    source.save_pretrained(tmp_path / "source")
+    model = build("llama", "meta")
+    model.generation_config.max_new_tokens = 9
+    mw.load(tmp_path / "source", model)
+    mw.save(tmp_path / "saved", model, None)
+    mw.load(tmp_path / "saved", resumed := build("llama", "meta"))
+    mw.export(tmp_path / "exported", resumed)
+    found = opened("llama", tmp_path / "exported").generation_config
+    assert (found.eos_token_id, found.temperature, found.max_new_tokens) == ([2, 7], 0.5, 9)
+
+    (tmp_path / "source/generation_config.json").write_text("{")
+    with pytest.raises(mw.MeshwrightError, match="generation_config.json is damaged"):
+        mw.load(tmp_path / "source", model)
+    (tmp_path / "source/generation_config.json").unlink()
+    config = tmp_path / "source/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"num_beams": 3}))
+    mw.load(tmp_path / "source", older := build("llama", "meta"))
+    assert older.generation_config.num_beams == 3
+
+
 def test_adapters_that_start_from_the_bases_values_are_refused(tmp_path):
     with pytest.raises(mw.MeshwrightError, match="cannot compute .*lora_magnitude_vector"):
         mw.load(stored("llama", tmp_path), with_lora("llama", "meta", use_dora=True))

@@ -12,6 +12,7 @@ from cli_support import make_model, meshwright, metrics, sample_lines
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from meshwright.cli.arguments import fit_mesh, mesh_axes, plan_from
+from meshwright.cli.claim import claim
 from meshwright.cli.main import build_parser, main
 from meshwright.cli.prepare import prepared
 from meshwright.cli.progress import Progress
@@ -36,6 +37,8 @@ def files(tmp_path_factory):
         shutil.copytree(root / "model", root / name, ignore=shutil.ignore_patterns(lost))
     config = shutil.copytree(root / "model", root / "few-tokens") / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"vocab_size": 99}))
+    config = shutil.copytree(root / "model", root / "deep") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"num_hidden_layers": 10**9}))
     return root
 
 
@@ -64,7 +67,7 @@ def prepare(line, out):
         ("model bad.jsonl --mesh dp=2", "bad.jsonl, line 2 is not JSON"),
         ("model missing.txt", "missing.txt does not exist"),
         ("model model", "model is not a regular file"),
-        ("./no/such/model data.txt", "found no folder or hub model ./no/such/model"),
+        ("./no/such/model data.txt", "there is no folder ./no/such/model"),
         ("data.txt data.txt", "data.txt is a file"),
         (". data.txt", "has no config.json"),
         ("bert data.txt", "not a causal language model"),
@@ -84,6 +87,20 @@ def prepare(line, out):
         ("model data.txt --steps 0", "--steps: expected a whole number above 0"),
         ("model data.txt --lr nan", "--lr: expected a number above 0"),
         ("model data.txt --zero 4", "--zero"),
+        (
+            "model data.txt --lora 10000000000",
+            "--lora: expected a whole number above 0, up to",
+        ),
+        ("model data.txt --lr 1e300", "up to 1e38"),
+        ("model data.txt --threads 99999", "up to 1,024"),
+        ("model data.txt --timeout 1e20", "below 1e9"),
+        ("model data.txt --microbatches 99999", "up to 4,096"),
+        ("model data.txt --mesh dp=9999,tp=9999", "is not a mesh: the limit is"),
+        ("model data.txt --mesh dp=30,tp=30", "900 ranks"),
+        ("model data.txt --devices 900", "900 ranks"),
+        ("model data.txt --revision v1", "only hub models have revisions"),
+        ("deep data.txt", "num_hidden_layers is 1,000,000,000, and the limit is 1,024"),
+        pytest.param("model " + "x" * 5000, "File name too long", id="long name"),
     ],
 )
 def test_bad_input_gets_one_line_and_leaves_nothing(line, message, tmp_path, capfd):
@@ -128,6 +145,26 @@ def test_out_is_free_until_a_step_is_logged_and_locked_while_in_use(tmp_path):
     (tmp_path / "metrics.jsonl").touch()
     with pytest.raises(MeshwrightError, match="already exists.*--resume"):
         prepare("model data.txt", tmp_path)
+
+
+def test_out_stays_locked_while_ranks_start(tmp_path):
+    with prepared(parse("model data.txt", tmp_path)) as held, held.lent_to_ranks():
+        for flags in ("", "--resume"):
+            with pytest.raises(MeshwrightError, match="another run is writing"):
+                prepare(f"model data.txt {flags}", tmp_path)
+
+
+def test_a_run_that_comes_between_the_check_and_the_lock_is_kept(tmp_path):
+    def late(folder):
+        with mock.patch("meshwright.cli.prepare.claim", claim):
+            prepare("model data.txt --seed 5", tmp_path)
+        folder.metrics.touch()
+        return claim(folder)
+
+    refused = pytest.raises(MeshwrightError, match="already exists")
+    with mock.patch("meshwright.cli.prepare.claim", late), refused:
+        prepare("model data.txt", tmp_path)
+    assert RunFolder(tmp_path).read_record().recipe.seed == 5
 
 
 def test_only_a_restart_of_the_same_launch_resumes_unasked(tmp_path):

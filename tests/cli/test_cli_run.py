@@ -5,12 +5,13 @@ import os
 import socket
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import psutil
 import pytest
 from cli_support import meshwright, started
 
-from meshwright.cli.launch import usable_cores
+from meshwright.cli.launch import _report, usable_cores
 from meshwright.cli.main import main
 
 REPORT = """
@@ -73,6 +74,26 @@ time.sleep(200)
     assert result.stdout.splitlines() == ["attempt 0", "attempt 1"]
     (line,) = result.stderr.splitlines()
     assert line.startswith(message)
+
+
+def test_a_stopped_rank_is_not_blamed_on_memory(capsys):
+    """torchrun kills it 30 s after the rank that gave up waiting for it has exited."""
+    ends = {0: (1, 100), 1: (-9, 130)}
+    failures = {r: SimpleNamespace(exitcode=code, timestamp=at) for r, (code, at) in ends.items()}
+    assert _report(failures, ranks_explain=False, memory_ran_out=True) == 1
+    said = capsys.readouterr().err
+    assert "rank 1 did not respond" in said and "memory" not in said
+    failures[1].timestamp = 100
+    for memory_ran_out in (False, True):
+        assert _report(failures, False, memory_ran_out) == 137
+        assert ("memory" in capsys.readouterr().err) == memory_ran_out
+
+
+@pytest.mark.parametrize("flag", ["-n=100000", "--nnodes=1:2:3", "--master-port=99999"])
+def test_flags_past_their_limits_are_refused(flag, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["run", flag, "script.py"])
+    assert "up to" in capsys.readouterr().err
 
 
 def test_a_signal_reaches_the_ranks(script):

@@ -1,5 +1,6 @@
 """What a model wrapped by peft needs: its base's names, fresh adapters, and their files."""
 
+import contextlib
 import copy
 import json
 import re
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from meshwright.checkpoint.conversion import is_transformers_model
 from meshwright.checkpoint.slots import Slot
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
@@ -77,6 +79,25 @@ def stored_keys(model: Any, slots: list[Slot], adapter: str) -> dict[str, Slot]:
     rest = base - set(keys.values())
     trained = (s for s in slots if s in rest and s.is_parameter and s.tensor.requires_grad)
     return keys | {slot.name: slot for slot in trained if ".modules_to_save." not in slot.name}
+
+
+def resized_embeddings(model: Any, slots: list[Slot], adapter: str) -> dict[str, Slot]:
+    """The base's embeddings and head, by key, unless its files are known to have their size."""
+    base, config = base_of(model), model.peft_config[adapter]
+    if not is_transformers_model(base) or not config.base_model_name_or_path:
+        return {}
+    size = getattr(base.config.get_text_config(), "vocab_size", None)
+    with contextlib.suppress(Exception):  # The files may be gone. A save never waits for the hub.
+        stored = type(base.config).from_pretrained(
+            config.base_model_name_or_path, revision=config.revision, local_files_only=True
+        )
+        if stored.get_text_config().vocab_size == size:
+            return {}
+    layers = (base.get_input_embeddings(), base.get_output_embeddings()) if size else ()
+    inside = {id(p) for layer in layers if layer is not None for p in layer.parameters()}
+    of_base = {slot for found in base_names(model, slots).values() for slot in found}
+    chosen = (slot for slot in slots if slot in of_base and id(slot.tensor) in inside)
+    return {slot.name: slot for slot in chosen if ".modules_to_save." not in slot.name}
 
 
 def config_text(model: Any, adapter: str) -> str:

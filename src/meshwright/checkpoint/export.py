@@ -43,9 +43,10 @@ def export(path: str | os.PathLike[str], model: nn.Module) -> None:
     def plan() -> _Export:
         for slot in slots:
             slot.require_values()
-        converter = None if adapters.is_wrapped(model) else model
-        return _Export(model_folder.describe(model, slots), tensors, converter)
+        return _Export(described, tensors, None if adapters.is_wrapped(model) else model)
 
+    # It may depend on files that only some hosts have.
+    described = team.by_leader(lambda: model_folder.describe(model, slots))
     job = team.together(plan)
     stream = (_gathered(tensors[name], team.ranks[0]) for name in job.order)
 

@@ -19,12 +19,17 @@ from meshwright.errors import CheckpointError
 
 
 def load(
-    path: str | os.PathLike[str] | None, model: nn.Module, optimizer: Optimizer | None = None
+    path: str | os.PathLike[str] | None,
+    model: nn.Module,
+    optimizer: Optimizer | None = None,
+    *,
+    revision: str | None = None,
 ) -> Any:
     """Fill a model in place, each rank reading only its share. All ranks call it.
 
     `path` is a folder that `save` wrote, whose `extra` is returned; or a transformers model's
     folder or hub name; or None, to initialize a model built on the meta device from the seed.
+    `revision` is a hub model's branch, tag or commit.
     """
     model = unwrapped(model)
     team = Team.of(model, f"load {path}")
@@ -32,10 +37,10 @@ def load(
     with torch.no_grad():
         if path is None:
             _initialize(team, model)
-        elif any(team.reports(lambda: is_checkpoint(Path(path)))):
+        elif revision is None and any(team.reports(lambda: is_checkpoint(Path(path)))):
             return restore(team, Path(path), model, optimizer)
         else:
-            load_pretrained(team, path, model)
+            load_pretrained(team, path, model, revision)
     return None
 
 

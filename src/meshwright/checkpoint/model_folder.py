@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from meshwright.checkpoint import adapters, hub
+from meshwright.checkpoint import adapters, generation, hub
 from meshwright.checkpoint.conversion import is_transformers_model
 from meshwright.checkpoint.slots import Slot
 
@@ -15,7 +15,7 @@ def describe(model: Any, slots: list[Slot]) -> dict[str, Any]:
     if adapters.is_wrapped(model):
         return _describe_adapters(model, slots)
     keys = {name: slot.name for slot in slots if slot.is_persistent for name in slot.names}
-    texts, stock_class = {}, None
+    texts, stock_class = generation.texts_of(model), None
     if is_transformers_model(model):
         for tied, original in model.all_tied_weights_keys.items():
             if tied != original and original in keys and keys.get(tied) == keys[original]:
@@ -23,8 +23,6 @@ def describe(model: Any, slots: list[Slot]) -> dict[str, Any]:
         config = copy.deepcopy(model.config)
         config.architectures, config.dtype = [type(model).__name__], model.dtype
         texts["config.json"] = config.to_json_string()
-        if model.can_generate():
-            texts["generation_config.json"] = model.generation_config.to_json_string()
         kinds = type(model).__mro__
         stock = (k.__name__ for k in kinds if k.__module__.startswith("transformers.models."))
         stock_class = next(stock, None)
@@ -32,9 +30,10 @@ def describe(model: Any, slots: list[Slot]) -> dict[str, Any]:
 
 
 def _describe_adapters(model: Any, slots: list[Slot]) -> dict[str, Any]:
-    texts, weights = {}, {}
+    texts, weights = generation.texts_of(model), {}
     for adapter in model.peft_config:
         folder, keys = adapters.folder_of(adapter), adapters.stored_keys(model, slots, adapter)
+        keys |= adapters.resized_embeddings(model, slots, adapter)
         texts[folder + adapters.CONFIG] = adapters.config_text(model, adapter)
         weights[folder + adapters.WEIGHTS] = {key: slot.name for key, slot in keys.items()}
     return {"texts": texts, "weights": weights, "transformers_class": None}

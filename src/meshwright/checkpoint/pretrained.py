@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from meshwright.checkpoint import adapters, hub, seeding
+from meshwright.checkpoint import adapters, generation, hub, seeding
 from meshwright.checkpoint.conversion import is_transformers_model, sources_for
+from meshwright.checkpoint.repository import Repository
 from meshwright.checkpoint.slots import Slot, listed, slots_of
 from meshwright.checkpoint.stored import Source, Stored, chunks, read
 from meshwright.checkpoint.team import Team
@@ -23,14 +24,21 @@ from meshwright.errors import CheckpointError
 class _Match:
     sources: dict[Slot, Source]
     remarks: list[str] = field(default_factory=list)
+    generation_config: Any = None
 
 
-def load_pretrained(team: Team, source: str | os.PathLike[str], model: nn.Module) -> None:
+def load_pretrained(
+    team: Team, source: str | os.PathLike[str], model: nn.Module, revision: str | None
+) -> None:
     slots = slots_of(model)
+    commit = team.by_leader(lambda: Repository(source, revision).commit)
 
     def find() -> _Match:
-        entries, is_adapter = hub.open_weights(source)
-        return (_match_adapter if is_adapter else _match_base)(model, slots, entries)
+        repository = Repository(source, commit)
+        entries, is_adapter = hub.open_weights(repository)
+        match = (_match_adapter if is_adapter else _match_base)(model, slots, entries)
+        match.generation_config = generation.from_repository(model, repository)
+        return match
 
     def fill() -> None:
         for slot in slots:
@@ -43,6 +51,7 @@ def load_pretrained(team: Team, source: str | os.PathLike[str], model: nn.Module
     team.together(fill)
     for slot in (*match.sources, *rest):
         slot.commit()
+    generation.assign(model, match.generation_config)
     for remark in match.remarks:
         warnings.warn(f"{source} {remark}", stacklevel=3)
 

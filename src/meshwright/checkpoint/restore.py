@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from meshwright.checkpoint import seeding, values
+from meshwright.checkpoint import generation, seeding, values
 from meshwright.checkpoint.contents import with_extra_state
 from meshwright.checkpoint.manifest import Checkpoint, digest, well_formed
 from meshwright.checkpoint.optimizer_state import Restorer
@@ -49,6 +49,8 @@ class _Loader:
                 name: values.decode(checkpoint.body[name], lambda key: read(checkpoint.stored(key)))
                 for name in ("module_state", "loss_scale", "random", "extra")
             }
+            texts = checkpoint.body["export"].get("texts", {})
+            self.generation_config = generation.from_texts(model, texts)
         differing = self.others["module_state"].keys() ^ with_extra_state(model).keys()
         if differing:
             raise CheckpointError(f"only one side has extra state in {listed(sorted(differing))}")
@@ -90,6 +92,7 @@ class _Loader:
             slot.commit()
         for name, module in with_extra_state(self.model).items():
             module.set_extra_state(self.others["module_state"][name])
+        generation.assign(self.model, self.generation_config)
         if self.restorer:
             self.restorer.apply()
         state, scale = parallel_state(self.model), self.others["loss_scale"]

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
+from meshwright import limits
 from meshwright.errors import MeshwrightError
 from meshwright.schedule.builders import NAMES
 
@@ -25,15 +26,26 @@ def _number(
                 return value
         except ValueError:
             pass
-        raise argparse.ArgumentTypeError(f"expected {wanted}, got {text!r}")
+        raise argparse.ArgumentTypeError(f"expected {wanted}, got {text[:40]!r}")
 
     return parse
 
 
-positive_int = _number(int, lambda value: value > 0, "a whole number above 0")
-natural_int = _number(int, lambda value: 0 <= value < 2**63, "a whole number, 0 or more")
-positive_float = _number(float, lambda value: 0 < value < math.inf, "a number above 0")
-natural_float = _number(float, lambda value: 0 <= value < math.inf, "a number, 0 or more")
+def whole_number(most: int, least: int = 1) -> Callable[[str], int]:
+    wanted = f"a whole number{' above 0' if least else ', 0 or more'}, up to {most:,}"
+    return _number(int, lambda value: least <= value <= most, wanted)
+
+
+positive_int = whole_number(10**12)
+natural_int = whole_number(10**12, least=0)
+seed = whole_number(2**63 - 1, least=0)
+batch_extent = whole_number(2**24)
+device_count = whole_number(limits.DEVICES)
+lora_rank = whole_number(8192)
+seconds = _number(float, lambda value: 0 < value < 1e9, "a number above 0 and below 1e9")
+# Kernels take these as fp32.
+positive_float = _number(float, lambda value: 0 < value <= 1e38, "a number above 0, up to 1e38")
+natural_float = _number(float, lambda value: 0 <= value <= 1e38, "a number from 0 to 1e38")
 fraction = _number(float, lambda value: 0 <= value < 1, "a number from 0 to below 1")
 
 
@@ -52,6 +64,8 @@ def mesh_axes(text: str) -> dict[str, int]:
             problem = f"{name} needs a size above 0, or -1"
         elif size == "-1" and -1 in axes.values():
             problem = "only one axis may be -1"
+        elif fixed_size(axes) * int(size) > limits.DEVICES:
+            problem = f"the limit is {limits.DEVICES:,} ranks"
         else:
             axes[name] = int(size)
             continue
@@ -86,7 +100,12 @@ def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="AXES",
         help="sizes of dp, pp and tp, such as dp=2,tp=4; one may be -1",
     )
-    group.add_argument("--microbatches", type=positive_int, metavar="N", help="parts of a batch")
+    group.add_argument(
+        "--microbatches",
+        type=whole_number(limits.MICROBATCHES),
+        metavar="N",
+        help="parts of a batch",
+    )
     group.add_argument(
         "--schedule", choices=("auto", *NAMES), default="auto", help="the pipeline's schedule"
     )

@@ -1,13 +1,13 @@
 """Turn a checkpoint into a folder that from_pretrained opens."""
 
 import argparse
-import os
 import sys
 from pathlib import Path
 
 from meshwright.cli import pretrained
+from meshwright.cli.claim import claim
 from meshwright.cli.run_folder import RunFolder
-from meshwright.errors import MeshwrightError
+from meshwright.errors import CheckpointError, MeshwrightError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,19 +21,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    if os.path.lexists(args.out) and not (args.out.is_dir() and not any(args.out.iterdir())):
-        raise MeshwrightError(f"{args.out} already exists; choose another OUT")
+    out = RunFolder(args.out)
+    _require_free(out)
     source, run = _locate(args.checkpoint)
     from meshwright.checkpoint.export import export_checkpoint
 
-    try:
-        export_checkpoint(source, args.out)
-        if run is not None:
-            _add_tokenizer(run.read_record().model, args.out)
-    except OSError as error:
-        raise MeshwrightError(f"cannot export {source}: {error}") from error
+    with claim(out):
+        _require_free(out)
+        try:
+            export_checkpoint(source, args.out)
+            if run is not None:
+                _add_tokenizer(run, args.out)
+        except OSError as error:
+            raise MeshwrightError(f"cannot export {source}: {error}") from error
+        except CheckpointError as error:
+            steps = (
+                [s for s in run.saved_steps() if run.checkpoint(s).samefile(source)] if run else []
+            )
+            advice = run.advice_on(steps[0]) if run and steps else ""
+            raise CheckpointError(f"{error}{advice}") from error
     print(f"meshwright: wrote {source} to {args.out}", file=sys.stderr)
     return 0
+
+
+def _require_free(out: RunFolder) -> None:
+    if not out.is_unused() or out.holds_a_run():
+        raise MeshwrightError(f"{out.path} already exists; choose another OUT")
 
 
 def _locate(path: Path) -> tuple[Path, RunFolder | None]:
@@ -41,17 +54,18 @@ def _locate(path: Path) -> tuple[Path, RunFolder | None]:
     if not path.is_dir():
         raise MeshwrightError(f"there is no folder {path}")
     run = RunFolder(path)
-    if run.holds_a_run():
-        if not (steps := run.saved_steps()):
-            raise MeshwrightError(f"the run in {path} has no checkpoint; --save-every makes them")
+    if steps := run.saved_steps():
         return run.checkpoint(steps[-1]), run
+    if run.holds_a_run():
+        raise MeshwrightError(f"the run in {path} has no checkpoint; --save-every makes them")
     run = RunFolder(path.resolve().parent.parent)
     return path, run if run.holds_a_run() else None
 
 
-def _add_tokenizer(model: str, folder: Path) -> None:
+def _add_tokenizer(run: RunFolder, folder: Path) -> None:
     try:
         pretrained.require_extra("transformers")
-        pretrained.save_companions(model, pretrained.load_tokenizer(model), folder)
+        record = run.read_record()
+        pretrained.save_companions(pretrained.open_model(record.model, record.commit), folder)
     except MeshwrightError as error:
         print(f"meshwright: the tokenizer is left out: {error}", file=sys.stderr)

@@ -1,16 +1,20 @@
 """Starts ranks through torchrun, with a fair share of threads each and a short failure report."""
 
 import argparse
+import contextlib
 import logging
 import math
 import os
+import re
 import signal
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from meshwright.cli.arguments import fit_mesh, fixed_size, natural_int, positive_float, positive_int
+from meshwright import limits
+from meshwright.cli.arguments import fit_mesh, fixed_size, natural_int, seconds, whole_number
 from meshwright.errors import MeshwrightError
 
 
@@ -18,13 +22,13 @@ def add_launch_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("ranks")
     group.add_argument(
         "--threads",
-        type=positive_int,
+        type=whole_number(1024),
         metavar="N",
         help="threads a rank (default: OMP_NUM_THREADS, or an equal share of the cores)",
     )
     group.add_argument(
         "--timeout",
-        type=positive_float,
+        type=seconds,
         metavar="SECONDS",
         help="how long ranks wait for a stalled one",
     )
@@ -70,12 +74,22 @@ def resolve_mesh(axes: dict[str, int] | None) -> dict[str, int]:
     if is_rank():
         return fit_mesh(axes, int(os.environ["WORLD_SIZE"]))
     ranks, gpus = fixed_size(axes), gpu_count()
-    if 0 < gpus < ranks:
+    check_host(ranks, "--mesh")
+    return fit_mesh(axes, gpus if gpus and -1 in axes.values() else ranks)
+
+
+def check_host(ranks: int, source: object) -> None:
+    """Refuse more ranks than this host can start. `source` is what asks for them."""
+    if 0 < (gpus := gpu_count()) < ranks:
         raise MeshwrightError(
-            f"--mesh needs {ranks} ranks, but this host has {gpus} GPUs; "
+            f"{source} needs {ranks} ranks, but this host has {gpus} GPUs; "
             "set CUDA_VISIBLE_DEVICES= to run on the CPU"
         )
-    return fit_mesh(axes, gpus if gpus and -1 in axes.values() else ranks)
+    if ranks > limits.RANKS_ON_A_HOST:
+        raise MeshwrightError(
+            f"{source} needs {ranks:,} ranks, and the limit is {limits.RANKS_ON_A_HOST} on one "
+            "host; start the command on several with `meshwright run --nnodes`"
+        )
 
 
 def usable_cores(system: Path = Path("/sys")) -> int:
@@ -112,7 +126,6 @@ def launch(
     `options` are torchrun's flags without dashes. With `ranks_explain`, a rank that exits by
     itself has already said why.
     """
-    from torch.distributed import DistError
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -122,7 +135,9 @@ def launch(
         os.environ["OMP_NUM_THREADS"] = str(max(1, usable_cores() // ranks))
     with tempfile.TemporaryDirectory(prefix="meshwright-") as logs:
         given: dict[str, object] = {"log-dir": logs}
-        given |= {name: value for name, value in options.items() if value not in (None, False)}
+        given |= {
+            k: value for k, value in options.items() if value is not None and value is not False
+        }
         if not given.keys() & {"nnodes", "master-addr", "master-port", "rdzv-endpoint"}:
             # A free port, and an address that works even if the host's name does not resolve.
             given = {"standalone": True, "local-addr": "127.0.0.1"} | given
@@ -132,14 +147,14 @@ def launch(
         parsed.training_script_args = list(command[1:])
         # Its pages of report would bury the cause, which the failing rank has printed.
         logging.disable(logging.ERROR)
+        memory_kills = _memory_kills()
         try:
             torchrun.run(parsed)
         except ChildFailedError as error:
-            statuses = {rank: failure.exitcode for rank, failure in error.failures.items()}
-            return _report(statuses, ranks_explain)
+            return _report(error.failures, ranks_explain, _memory_kills() != memory_kills)
         except SignalException as error:
             return 128 + error.sigval
-        except (RendezvousError, DistError, ValueError, AssertionError, OSError) as error:
+        except (RendezvousError, RuntimeError, ValueError, AssertionError, OSError) as error:
             cause = str(error).strip().partition("\n")[0] or type(error).__name__
             raise MeshwrightError(f"could not start the ranks: {cause}") from error
         finally:
@@ -147,14 +162,32 @@ def launch(
     return 0
 
 
-def _report(statuses: dict[int, int], ranks_explain: bool) -> int:
-    """`statuses` are in the order in which they were noticed; a signal's is negative."""
+def _memory_kills() -> list[str]:
+    """Linux's count of the processes that it has killed for want of memory."""
+    with contextlib.suppress(OSError):
+        return re.findall(r"oom_kill (\d+)", Path("/proc/vmstat").read_text())
+    return []
+
+
+def _report(failures: Mapping[int, Any], ranks_explain: bool, memory_ran_out: bool) -> int:
+    """`failures` are torchrun's, in the order in which it noticed them."""
+    statuses = {rank: failure.exitcode for rank, failure in failures.items()}
+    # torchrun kills a rank that is still there 30 s after SIGTERM, so that kill caused nothing.
+    late = min(failure.timestamp for failure in failures.values()) + 20
+    for rank, failure in failures.items():
+        if failure.exitcode == -signal.SIGKILL and failure.timestamp > late:
+            del statuses[rank]
+            print(
+                f"meshwright: rank {rank} did not respond, as when it is stopped or hangs, "
+                "so the launcher killed it",
+                file=sys.stderr,
+            )
     # SIGTERM is how torchrun stops the survivors. Any other signal is the cause.
     rank = min(statuses, key=lambda r: (statuses[r] == -signal.SIGTERM, statuses[r] > 0))
     status = statuses[rank]
     if status < 0:
         name = signal.Signals(-status).name if -status in set(signal.Signals) else -status
-        hint = ", as when memory runs out" if status == -signal.SIGKILL else ""
+        hint = ": memory ran out" if status == -signal.SIGKILL and memory_ran_out else ""
         print(f"meshwright: rank {rank} was killed by {name}{hint}", file=sys.stderr)
         return 128 - status
     if not ranks_explain:

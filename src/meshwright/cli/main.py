@@ -57,8 +57,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.excepthook = _show_error
     try:
         return COMMANDS[args.command].execute(args)
-    except MeshwrightError as error:
-        if is_rank():
+    except Exception as error:
+        if is_rank() or _one_line(error) is None:
             raise
         _show_error(type(error), error, None)
         return 1
@@ -66,10 +66,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGINT
 
 
+def _one_line(error: BaseException) -> str | None:
+    """What to say about an error that the input or the host caused. None for a bug."""
+    if isinstance(error, MeshwrightError | OSError):
+        return str(error)
+    # On the CPU, torch has no class of error for this.
+    words = ("can't allocate memory", "out of memory", "bad_alloc", "size calculation overflowed")
+    if isinstance(error, MemoryError) or any(word in str(error) for word in words):
+        return "memory ran out: use a smaller model, --batch-size, --seq-len or --lora"
+    return None
+
+
 def _show_error(
     kind: type[BaseException], error: BaseException, traceback: TracebackType | None
 ) -> None:
-    if isinstance(error, MeshwrightError):
-        print(f"meshwright: error: {error}", file=sys.stderr, flush=True)
+    if (line := _one_line(error)) is not None:
+        print(f"meshwright: error: {line}", file=sys.stderr, flush=True)
     else:
         sys.__excepthook__(kind, error, traceback)

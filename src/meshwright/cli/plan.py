@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from meshwright.cli import pretrained
-from meshwright.cli.arguments import positive_int
+from meshwright.cli.arguments import batch_extent, device_count, lora_rank, whole_number
 from meshwright.cli.launch import gpu_count, is_rank, launch, usable_cores
 from meshwright.cli.recipe import Recipe
 from meshwright.errors import MeshwrightError
@@ -32,14 +32,15 @@ def memory_size(text: str) -> int:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    def count(flag: str, default: int | None, text: str, shown: object = None) -> None:
+    def count(flag: str, kind: Any, default: int | None, text: str, shown: object = None) -> None:
         text = f"{text} (default: {shown or default})"
-        parser.add_argument(flag, type=positive_int, default=default, metavar="N", help=text)
+        parser.add_argument(flag, type=kind, default=default, metavar="N", help=text)
 
     parser.add_argument(
         "model", metavar="MODEL", help="a hub name, a model's folder, or just its config.json"
     )
-    count("--devices", None, "how many to plan for", "this host's GPUs, or 1")
+    pretrained.add_revision_argument(parser)
+    count("--devices", device_count, None, "how many to plan for", "this host's GPUs, or 1")
     parser.add_argument(
         "--hardware",
         metavar="NAME",
@@ -49,17 +50,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--memory", type=memory_size, metavar="SIZE", help="for tensors on a device, such as 70GiB"
     )
-    count("--batch-size", Recipe.batch_size, "rows a step, over all devices")
-    count("--seq-len", None, "tokens a row", Recipe.seq_len)
+    count("--batch-size", batch_extent, Recipe.batch_size, "rows a step, over all devices")
+    count("--seq-len", batch_extent, None, "tokens a row", Recipe.seq_len)
     parser.add_argument(
         "--precision",
         choices=("fp32", "bf16", "fp16"),
         help="of the computation; weights stay fp32 (default: bf16 on GPUs, fp32 on CPUs)",
     )
     parser.add_argument(
-        "--lora", type=positive_int, metavar="RANK", help="train only adapters of this rank"
+        "--lora", type=lora_rank, metavar="RANK", help="train only adapters of this rank"
     )
-    count("--top", 4, "how many meshes to compare")
+    count("--top", whole_number(100), 4, "how many meshes to compare")
     for flag, text in {
         "--out": "write the mesh and the plan as JSON, for `train --plan`",
         "--report": "write an HTML report",
@@ -75,7 +76,10 @@ def execute(args: argparse.Namespace) -> int:
     if args.hardware and os.path.isfile(args.hardware):
         inputs.append(Path(args.hardware))
     _check_outputs(outputs, inputs)
-    config = pretrained.load_config(args.model, may_be_file=True)
+    is_file = os.path.isfile(args.model) and not args.revision
+    config = pretrained.load_config(
+        Path(args.model) if is_file else pretrained.open_model(args.model, args.revision)
+    )
     longest = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
     length = args.seq_len or min(Recipe.seq_len, longest if longest > 0 else Recipe.seq_len)
     if length < 2:

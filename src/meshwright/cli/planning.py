@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from meshwright.cli.arguments import plan_from, positive_int
-from meshwright.cli.launch import gpu_count, is_rank, resolve_mesh
+from meshwright.cli.arguments import device_count, plan_from
+from meshwright.cli.launch import check_host, is_rank, resolve_mesh
 from meshwright.errors import MeshwrightError
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def add_planning_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("planning, which chooses what --mesh and its kin leave open")
     group.add_argument(
         "--devices",
-        type=positive_int,
+        type=device_count,
         metavar="N",
         help="plan for this many (default: the launcher's ranks, this host's GPUs, or 1)",
     )
@@ -66,8 +66,8 @@ def starting_axes(args: argparse.Namespace) -> dict[str, int]:
     ranks, source = math.prod(axes.values()), args.plan or "--devices"
     if is_rank() and ranks != (started := int(os.environ["WORLD_SIZE"])):
         raise MeshwrightError(f"{source} needs {ranks} ranks, but the launcher started {started}")
-    if not is_rank() and 0 < gpu_count() < ranks:
-        raise MeshwrightError(f"{source} needs {ranks} ranks, but this host has {gpu_count()} GPUs")
+    if not is_rank():
+        check_host(ranks, source)
     return axes
 
 

@@ -1,15 +1,21 @@
 """Opens a transformers model by hub name or folder, without reading its weights."""
 
+import argparse
 import importlib.util
 import os
+import re
 import warnings
 from pathlib import Path
 from typing import Any
 
+from meshwright import limits
+from meshwright.checkpoint.repository import Repository
 from meshwright.errors import MeshwrightError
 
 # Where peft puts the model that it wraps.
 LORA_PREFIX = "base_model.model."
+# By the ending of a key in config.json. Past these, merely building the empty model takes minutes.
+_LARGEST_COUNTS = {"layers?": 1024, "experts": 2**16, "labels": 2**20, "heads?": 2**16}
 
 
 def require_extra(*packages: str) -> None:
@@ -26,20 +32,37 @@ def locate(model: str) -> str:
     return os.path.abspath(model) if os.path.isdir(model) else model
 
 
-def load_config(model: str, may_be_file: bool = False) -> Any:
-    """The configuration of a causal language model."""
+def add_revision_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--revision", metavar="NAME", help="a hub model's branch, tag or commit (default: main)"
+    )
+
+
+def open_model(model: str, revision: str | None = None) -> Repository:
+    if os.path.isfile(model):
+        raise MeshwrightError(f"{model} is a file; MODEL is a model's folder or hub name")
+    return Repository(model, revision)
+
+
+def load_config(source: Repository | Path) -> Any:
+    """The configuration of a causal language model, or that in a file."""
     import transformers
 
     transformers.logging.set_verbosity_error()
-    if os.path.isfile(model) and not may_be_file:
-        raise MeshwrightError(f"{model} is a file; MODEL is a model's folder or hub name")
-    if os.path.isdir(model) and not os.path.isfile(os.path.join(model, "config.json")):
-        raise MeshwrightError(f"{model} is not a model's folder: it has no config.json")
+    if isinstance(source, Path):
+        model, path, commit = str(source), source, None
+    elif found := source.find("config.json"):
+        model, path, commit = str(source.source), found, source.commit
+    else:
+        problem = f"{source.source} is not a model's folder: it has no config.json"
+        raise source.lacks("config.json", problem)
     try:
-        config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
-    except Exception as error:  # the hub, JSON and each config class have errors of their own
-        problem = "cannot open model" if os.path.exists(model) else "found no folder or hub model"
-        raise MeshwrightError(f"{problem} {model}: {_first_line(error)}") from error
+        limits.read_json(path, object_hook=_check_counts)
+        config = transformers.AutoConfig.from_pretrained(
+            model, revision=commit, trust_remote_code=False
+        )
+    except Exception as error:  # each config class has errors of its own
+        raise MeshwrightError(f"cannot open {path}: {_first_line(error)}") from error
     # Encoders have a causal class too, but would see the very tokens that they should predict.
     encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
         config, "is_decoder", False
@@ -52,39 +75,60 @@ def load_config(model: str, may_be_file: bool = False) -> Any:
     return config
 
 
-def require_weights(model: str, config: Any) -> None:
+def _check_counts(fields: dict[str, Any]) -> dict[str, Any]:
+    for key, value in fields.items():
+        for ending, most in _LARGEST_COUNTS.items():
+            is_count = re.fullmatch(rf"(n|num|encoder|decoder)_(\w+_)?{ending}", key)
+            if is_count and "_per_" not in key and isinstance(value, int) and value > most:
+                raise ValueError(f"{key} is {value:,}, and the limit is {most:,}")
+    return fields
+
+
+def require_weights(repository: Repository, config: Any) -> None:
     """Downloads them once, and finds a missing or truncated file, before the ranks start."""
     from meshwright.checkpoint.hub import open_weights
 
+    model = repository.source
     if getattr(config, "quantization_config", None):
         raise MeshwrightError(f"{model} is quantized; train its unquantized original")
     if os.path.isdir(model) and not any(Path(model).glob("*.safetensors")):
         raise MeshwrightError(f"{model} holds no weights in .safetensors files")
-    open_weights(model)
+    open_weights(repository)
 
 
-def load_tokenizer(model: str) -> Any:
+def load_tokenizer(repository: Repository) -> Any:
     import transformers
 
+    model, commit = repository.source, repository.commit
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            model, revision=commit, trust_remote_code=False
+        )
+        # Without files, transformers builds a tokenizer that knows only its special tokens.
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise ValueError("its vocabulary is missing")
     except Exception as error:  # tokenizers raises plain Exceptions
-        raise MeshwrightError(f"{model} has no usable tokenizer: {_first_line(error)}") from error
-    # Without files, transformers builds a tokenizer that knows only its special tokens.
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise MeshwrightError(f"{model} has no usable tokenizer: its vocabulary is missing")
+        problem = f"{model} has no usable tokenizer: {_first_line(error)}"
+        if repository.find("tokenizer.json"):
+            raise MeshwrightError(problem) from error
+        raise repository.lacks("the tokenizer", problem) from error
     return tokenizer
 
 
-def build_empty_model(config: Any, lora_rank: int = 0) -> Any:
+def build_empty_model(config: Any, lora_rank: int = 0, commit: str | None = None) -> Any:
     """The model in fp32 on the meta device, with adapters on its linear layers if asked."""
     import torch
     import transformers
 
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(
-            config, dtype=torch.float32, trust_remote_code=False
-        )
+        try:
+            model = transformers.AutoModelForCausalLM.from_config(
+                config, dtype=torch.float32, trust_remote_code=False
+            )
+        except Exception as error:  # such as sizes that are negative or overflow
+            raise MeshwrightError(
+                f"the config of {config.name_or_path} gives no model: {_first_line(error)}"
+            ) from error
         if lora_rank:
             import peft
 
@@ -93,6 +137,7 @@ def build_empty_model(config: Any, lora_rank: int = 0) -> Any:
                 lora_alpha=2 * lora_rank,
                 target_modules="all-linear",
                 task_type="CAUSAL_LM",
+                revision=commit,
             )
             with warnings.catch_warnings():
                 # peft sets this right by itself.
@@ -101,16 +146,12 @@ def build_empty_model(config: Any, lora_rank: int = 0) -> Any:
     return model.train()
 
 
-def save_companions(model: str, tokenizer: Any, folder: Path) -> None:
+def save_companions(repository: Repository, folder: Path) -> None:
     """Write what generating text needs besides weights and config."""
-    import transformers
-
-    tokenizer.save_pretrained(folder)
-    try:
-        generation = transformers.GenerationConfig.from_pretrained(model)
-    except OSError:
-        return
-    generation.to_json_file(folder / "generation_config.json")
+    load_tokenizer(repository).save_pretrained(folder)
+    # Checkpoints of the first release hold only the defaults.
+    if path := repository.find("generation_config.json"):
+        (folder / path.name).write_bytes(path.read_bytes())
 
 
 def _first_line(error: Exception) -> str:

@@ -4,11 +4,15 @@ import json
 import math
 import os
 import sys
+from pathlib import Path
 from typing import TextIO
 
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
+from meshwright import limits
+from meshwright.checkpoint.durable import sync
+from meshwright.checkpoint.slots import listed
 from meshwright.cli.run_folder import RunFolder
 
 
@@ -16,8 +20,8 @@ class Progress:
     """Starts after step `done`, and drops what an earlier attempt logged beyond it."""
 
     def __init__(self, folder: RunFolder, done: int, steps: int) -> None:
-        if folder.metrics.exists():
-            os.truncate(folder.metrics, _length_up_to(folder, done))
+        if problems := _forget_steps_after(done, folder.metrics):
+            print(f"meshwright: {folder.metrics} is damaged: {problems}", file=sys.stderr)
         self._folder = folder
         # The files appear with the first step, so that a run that has none leaves OUT unused.
         self._files: tuple[TextIO, SummaryWriter] | None = None
@@ -62,15 +66,34 @@ class Progress:
             file.close()
 
 
-def _length_up_to(folder: RunFolder, step: int) -> int:
-    """The bytes of metrics.jsonl up to `step`. A kill may have cut its last line short."""
-    length = 0
-    with folder.metrics.open("rb") as file:
-        for line in file:
-            try:
-                if not line.endswith(b"\n") or json.loads(line)["step"] > step:
-                    break
-            except (ValueError, KeyError, TypeError):
-                break
-            length += len(line)
-    return length
+def _forget_steps_after(done: int, path: Path) -> str:
+    """Returns what is wrong with the other lines. Those that cannot be read stay as they are."""
+    if not path.exists():
+        return "it was missing" if done else ""
+    draft, unreadable, steps = path.with_name(f".{path.name}.partial"), [], set()
+    with path.open("rb") as old, draft.open("wb") as new:
+        for number, line in enumerate(old, start=1):
+            step = _step_of(line)
+            is_cut_by_a_kill = (
+                step is None and not line.endswith(b"\n") and (not done or done in steps)
+            )
+            if is_cut_by_a_kill or not line.strip() or (step or 0) > done:
+                continue
+            new.write(line if line.endswith(b"\n") else line + b"\n")
+            if step is None:
+                unreadable.append(number)
+            else:
+                steps.add(step)
+    sync(draft)
+    draft.replace(path)
+    missing = [step for step in range(1, done + 1) if step not in steps]
+    problems = {"lines that cannot be read": unreadable, "steps without a line": missing}
+    return "; ".join(f"{what}: {listed(map(str, at))}" for what, at in problems.items() if at)
+
+
+def _step_of(line: bytes) -> int | None:
+    try:
+        step = limits.parse_json(line)["step"]
+    except (ValueError, KeyError, TypeError):
+        return None
+    return step if type(step) is int else None

@@ -2,18 +2,37 @@
 
 import argparse
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
+from typing import Any
 
 from meshwright.cli.arguments import (
+    batch_extent,
     fraction,
+    lora_rank,
     natural_float,
     natural_int,
     positive_float,
     positive_int,
+    seed,
 )
 from meshwright.errors import MeshwrightError
 
 _FRACTION_FOR_EVALUATION = 0.05
+_DECAYS = ("none", "linear", "cosine")
+_PARSERS: dict[str, Callable[[str], Any]] = {
+    "steps": positive_int,
+    "batch_size": batch_extent,
+    "seq_len": batch_extent,
+    "seed": seed,
+    "text_field": str,
+    "eval_fraction": fraction,
+    "lr": positive_float,
+    "warmup_steps": natural_int,
+    "weight_decay": natural_float,
+    "clip_norm": natural_float,
+    "lora": lora_rank,
+}
 
 
 @dataclass(frozen=True)
@@ -49,6 +68,20 @@ class Recipe:
             )
         return recipe
 
+    @classmethod
+    def stored(cls, values: dict[str, Any]) -> "Recipe":
+        """Raises ValueError unless flags could have given these values."""
+        recipe = cls(**values)
+        if len(values) < len(fields(cls)) or recipe.decay not in _DECAYS or not recipe.steps:
+            raise ValueError("a setting is missing")
+        for name, parse in _PARSERS.items():
+            try:
+                if values[name] != getattr(cls, name) and parse(str(values[name])) != values[name]:
+                    raise ValueError(f"{name} is {values[name]!r}")
+            except argparse.ArgumentTypeError as error:
+                raise ValueError(f"{name}: {error}") from error
+        return recipe
+
     def resumed(self, args: argparse.Namespace) -> "Recipe":
         """Flags that are left out keep their values, and only `--steps` may change."""
         for name, value in _given(args).items():
@@ -80,28 +113,25 @@ def _given(args: argparse.Namespace) -> dict:
 def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("training")
 
-    def add(flag: str, kind: object, metavar: str, text: str, default: object = None) -> None:
-        default = default or getattr(Recipe, flag[2:].replace("-", "_"))
-        text = f"{text} (default: {default})"
-        group.add_argument(flag, type=kind, metavar=metavar, help=text)  # type: ignore[arg-type]
+    def add(flag: str, metavar: str, text: str, default: object = None) -> None:
+        name = flag[2:].replace("-", "_")
+        text = f"{text} (default: {default or getattr(Recipe, name)})"
+        group.add_argument(flag, type=_PARSERS[name], metavar=metavar, help=text)
 
-    add("--steps", positive_int, "N", "optimizer steps", "one pass over the data")
-    add("--batch-size", positive_int, "N", "rows a step, over all ranks")
-    add("--seq-len", positive_int, "N", "tokens a row")
-    add("--seed", natural_int, "N", "for the data's order, dropout and new weights")
-    add("--text-field", str, "NAME", "where JSON Lines hold their text", "text")
+    add("--steps", "N", "optimizer steps", "one pass over the data")
+    add("--batch-size", "N", "rows a step, over all ranks")
+    add("--seq-len", "N", "tokens a row")
+    add("--seed", "N", "for the data's order, dropout and new weights")
+    add("--text-field", "NAME", "where JSON Lines hold their text", "text")
     add(
         "--eval-fraction",
-        fraction,
         "F",
         "the share at the data's end that is held out",
         f"{_FRACTION_FOR_EVALUATION} with --eval-every, else 0",
     )
-    add("--lr", positive_float, "RATE", "AdamW's highest learning rate")
-    add("--warmup-steps", natural_int, "N", "steps over which the rate rises")
-    group.add_argument(
-        "--decay", choices=("none", "linear", "cosine"), help="how it then falls (default: none)"
-    )
-    add("--weight-decay", natural_float, "RATE", "for matrices, not for biases or norms")
-    add("--clip-norm", natural_float, "NORM", "the gradient's largest norm; 0 turns clipping off")
-    add("--lora", positive_int, "RANK", "train only adapters of this rank", "all weights")
+    add("--lr", "RATE", "AdamW's highest learning rate")
+    add("--warmup-steps", "N", "steps over which the rate rises")
+    group.add_argument("--decay", choices=_DECAYS, help="how it then falls (default: none)")
+    add("--weight-decay", "RATE", "for matrices, not for biases or norms")
+    add("--clip-norm", "NORM", "the gradient's largest norm; 0 turns clipping off")
+    add("--lora", "RANK", "train only adapters of this rank", "all weights")

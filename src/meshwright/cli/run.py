@@ -2,8 +2,10 @@
 
 import argparse
 import os
+from collections.abc import Callable
 
-from meshwright.cli.arguments import positive_int
+from meshwright import limits
+from meshwright.cli.arguments import device_count, whole_number
 from meshwright.cli.launch import add_launch_arguments, apply_launch_arguments, gpu_count, launch
 from meshwright.errors import MeshwrightError
 
@@ -23,6 +25,17 @@ _TORCHRUN_FLAGS = {
 }
 
 
+def _hosts(text: str) -> str:
+    return ":".join(str(device_count(count)) for count in text.split(":", 1))
+
+
+_CHECKS: dict[str, Callable[[str], object]] = {
+    "nnodes": _hosts,
+    "node-rank": whole_number(limits.DEVICES, least=0),
+    "master-port": whole_number(65535, least=0),
+}
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [-n N] [options] SCRIPT [ARGUMENT ...]"
     parser.add_argument(
@@ -30,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--nproc-per-node",
         "--nproc_per_node",
         dest="ranks",
-        type=positive_int,
+        type=whole_number(limits.RANKS_ON_A_HOST),
         metavar="N",
         help="ranks on this host (default: one a GPU, or 1)",
     )
@@ -40,7 +53,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--standalone", action="store_true", help="one host (the default)")
     for name, text in _TORCHRUN_FLAGS.items():
         spellings = dict.fromkeys((f"--{name}", f"--{name.replace('-', '_')}"))
-        group.add_argument(*spellings, dest=name, metavar="X", help=text)
+        group.add_argument(
+            *spellings, dest=name, type=_CHECKS.get(name, str), metavar="X", help=text
+        )
     parser.add_argument(
         "script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="followed by its own arguments"
     )

@@ -1,20 +1,22 @@
-"""The folder OUT of a training run: its record, its lock and its checkpoints."""
+"""The folder OUT of a training run: its record and its checkpoints."""
 
 import contextlib
-import fcntl
+import hashlib
 import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
+from meshwright import limits
 from meshwright.checkpoint.durable import sync
 from meshwright.cli.recipe import Recipe
 from meshwright.errors import MeshwrightError
 
-_FORMAT = 1
+_FORMAT = 2
 _UNFINISHED = ".partial"
 
 
@@ -28,6 +30,10 @@ class Record:
     tokens: int
     launch: str
     finished: bool = False
+    # Format 1 lacks the rest.
+    tokens_sha256: str | None = None
+    revision: str | None = None
+    commit: str | None = None
 
 
 class RunFolder:
@@ -36,63 +42,56 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.tensorboard = path / "tensorboard"
         self._checkpoints = path / "checkpoints"
-        self._state = path / ".meshwright"
-        self.tokens = self._state / "tokens.bin"
-        self._record = self._state / "run.json"
+        self.state = path / ".meshwright"
+        self.tokens = self.state / "tokens.bin"
+        self.record = self.state / "run.json"
 
     def is_unused(self) -> bool:
         """Missing, empty, or left by a run that ended before its first step."""
         if not self.path.is_dir():
             return not os.path.lexists(self.path)
-        return all(entry == self._state for entry in self.path.iterdir())
+        return all(entry == self.state for entry in self.path.iterdir())
 
     def holds_a_run(self) -> bool:
-        return self._record.is_file()
+        return any(path.is_file() for path in self._records())
 
-    @contextlib.contextmanager
-    def claim(self) -> Iterator[None]:
-        """Keep other runs out. If this one fails before it has a record, leave no trace."""
-        created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
-        try:
-            self._state.mkdir(parents=True, exist_ok=True)
-            lock = (self._state / "lock").open("w")
-        except OSError as error:
-            raise MeshwrightError(f"cannot write to {self.path}: {error.strerror}") from error
-        with lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise MeshwrightError(f"another run is writing to {self.path}") from None
-            except OSError:
-                pass  # some cluster file systems have no locks
-            try:
-                yield
-            finally:
-                if not self.holds_a_run():
-                    shutil.rmtree(self._state, ignore_errors=True)
-                    with contextlib.suppress(OSError):
-                        for folder in created:
-                            folder.rmdir()
+    def _records(self) -> list[Path]:
+        """Each checkpoint holds a copy, so that it can be resumed whatever befalls the original."""
+        steps = reversed(self.saved_steps())
+        return [self.record, *(self.checkpoint(step) / self.record.name for step in steps)]
 
-    def read_record(self) -> Record:
-        try:
-            fields = json.loads(self._record.read_text(encoding="utf-8"))
-            if fields.pop("format") != _FORMAT:
-                raise MeshwrightError(f"{self._record} was written by a newer Meshwright")
-            return Record(recipe=Recipe(**fields.pop("recipe")), **fields)
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise MeshwrightError(f"cannot read {self._record}: {error}") from error
+    def read_record(self, say: Callable[[str], None] = lambda _: None) -> Record:
+        """`say` is told if a copy has to stand in."""
+        problem = ""
+        for path in self._records():
+            try:
+                record = _read_record(path)
+            except OSError as error:
+                problem = problem or f"cannot read {path}: {error.strerror}"
+            except (ValueError, KeyError, TypeError, AttributeError) as error:
+                problem = problem or f"{path} is damaged: {error}"
+            else:
+                if problem:
+                    say(f"{problem}; using its copy {path}")
+                return record
+        raise MeshwrightError(problem)
+
+    def way_out(self) -> str:
+        """For a run that cannot be resumed."""
+        if self.saved_steps():
+            return f"`meshwright export {self.path} FOLDER` still gives its weights"
+        return "Start again with another --out"
 
     def write_record(self, record: Record) -> None:
         """Leave the old record or the new, whenever the process is killed."""
-        draft = self._record.with_suffix(_UNFINISHED)
-        draft.write_text(json.dumps({"format": _FORMAT, **asdict(record)}, indent=2), "utf-8")
-        sync(draft)
-        draft.replace(self._record)
-        sync(self._state)
+        original, *copies = self._records()
+        _write_record(original, record)
+        for path in copies:
+            with contextlib.suppress(OSError):  # A checkpoint may be read-only, to keep it.
+                _write_record(path, record)
 
     def forget_record(self) -> None:
-        self._record.unlink(missing_ok=True)
+        self.record.unlink(missing_ok=True)
 
     def checkpoint(self, step: int) -> Path:
         return self._checkpoints / f"step-{step:08d}"
@@ -113,7 +112,61 @@ class RunFolder:
 
     def finish_checkpoint(self, step: int, keep: int) -> None:
         """Publish the checkpoint, and only then drop all but the last `keep`."""
+        with contextlib.suppress(OSError):  # The checkpoint matters more than the copy.
+            shutil.copy(self.record, self.unfinished_checkpoint(step))
         self.unfinished_checkpoint(step).rename(self.checkpoint(step))
         sync(self._checkpoints)
         for old in self.saved_steps()[:-keep]:
             shutil.rmtree(self.checkpoint(old).rename(self.unfinished_checkpoint(old)))
+
+    def advice_on(self, step: int) -> str:
+        """What to add to an error in loading this checkpoint: nothing, unless it is damaged."""
+        if _is_whole(self.checkpoint(step)):
+            return ""
+        older = (each for each in reversed(self.saved_steps()) if each < step)
+        good = next((each for each in older if _is_whole(self.checkpoint(each))), None)
+        if good is None:
+            return ". The run has no older checkpoint that is whole"
+        return (
+            f". The older checkpoint {self.checkpoint(good)} is whole: to use it, move those after "
+            f"it out of {self._checkpoints} and run the command again"
+        )
+
+
+def _is_whole(folder: Path) -> bool:
+    from meshwright.checkpoint.manifest import Checkpoint
+
+    try:
+        Checkpoint(folder).verify(["model", "optimizer"])
+    except (MeshwrightError, OSError):
+        return False
+    return True
+
+
+def _digest(fields: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
+
+
+def _read_record(path: Path) -> Record:
+    fields = limits.read_json(path)
+    checksum = fields.pop("sha256", None)
+    if checksum is not None and checksum != _digest(fields):
+        raise ValueError("its checksum does not match")
+    if (version := fields.pop("format")) > _FORMAT:
+        raise MeshwrightError(f"{path} was written by a newer Meshwright: upgrade it")
+    if checksum is None and version != 1:
+        raise ValueError("its checksum is missing")
+    record = Record(recipe=Recipe.stored(fields.pop("recipe")), **fields)
+    for name, kind in {"model": str, "data_sha256": str, "tokens": int, "finished": bool}.items():
+        if type(fields[name]) is not kind:
+            raise ValueError(f"{name} is {fields[name]!r}")
+    return record
+
+
+def _write_record(path: Path, record: Record) -> None:
+    fields = {"format": _FORMAT, **asdict(record)}
+    draft = path.with_suffix(_UNFINISHED)
+    draft.write_text(json.dumps({**fields, "sha256": _digest(fields)}, indent=2), "utf-8")
+    sync(draft)
+    draft.replace(path)
+    sync(path.parent)

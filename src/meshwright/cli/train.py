@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         required=True,
         help="a new folder for the model, metrics and checkpoints",
     )
+    pretrained.add_revision_argument(parser)
     add_recipe_arguments(parser)
     add_plan_arguments(parser)
     add_planning_arguments(parser)
@@ -71,16 +72,17 @@ def execute(args: argparse.Namespace) -> int:
 
     axes = starting_axes(args)
     ranks = math.prod(axes.values())
-    with prepared(args):
+    with prepared(args) as claim:
         if ranks == 1 and not args.max_restarts:
             from meshwright.cli.trainer import train
 
             return train(args, axes)
-    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_SECONDS_TO_SAVE))
-    # OUT is prepared, so every attempt of the ranks continues whatever it holds.
-    command = ["meshwright", "train", "--resume", *args.argv[1:]]
-    options = {"module": True, "max-restarts": args.max_restarts}
-    return launch(ranks, command, options, ranks_explain=True)
+        os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_SECONDS_TO_SAVE))
+        # OUT is prepared, so every attempt of the ranks continues whatever it holds.
+        command = ["meshwright", "train", "--resume", *args.argv[1:]]
+        options = {"module": True, "max-restarts": args.max_restarts}
+        with claim.lent_to_ranks():
+            return launch(ranks, command, options, ranks_explain=True)
 
 
 def _run_as_rank(args: argparse.Namespace) -> int:
@@ -95,7 +97,7 @@ def _run_as_rank(args: argparse.Namespace) -> int:
             try:
                 starting_axes(args)
                 stack.enter_context(prepared(args))
-            except MeshwrightError as error:
+            except (MeshwrightError, OSError) as error:
                 print(f"meshwright: error: {error}", file=sys.stderr, flush=True)
                 failed = True
         if group.all_gather_ints([failed])[0][0]:

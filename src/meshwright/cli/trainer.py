@@ -70,7 +70,9 @@ class _Trainer:
         if recipe.lora:
             pretrained.require_extra("peft")
         torch.manual_seed(recipe.seed)
-        self.model = pretrained.build_empty_model(pretrained.load_config(args.model), recipe.lora)
+        self.repository = pretrained.open_model(args.model, record.commit)
+        config = pretrained.load_config(self.repository)
+        self.model = pretrained.build_empty_model(config, recipe.lora, record.commit)
         self.optimizer = _build_optimizer(self.model, recipe)
         example, prefix = self.batches.training(1), pretrained.LORA_PREFIX if recipe.lora else ""
         axes, self.plan = mesh_and_plan(args, prefix, axes, self.model, self.optimizer, example)
@@ -85,13 +87,21 @@ class _Trainer:
             self.model, self.optimizer, compile=args.compile, clip_norm=recipe.clip_norm or None
         )
         if self.done:
-            path = folder.checkpoint(self.done)
-            if mw.load(path, self.model, self.optimizer) != self._position():
-                raise CheckpointError(f"{path} is not step {self.done} of this run")
+            self._resume()
         else:
             # Setting up may draw random numbers, and differently on each mesh.
             torch.manual_seed(recipe.seed)
-            mw.load(args.model, self.model)
+            mw.load(args.model, self.model, revision=record.commit)
+
+    def _resume(self) -> None:
+        path = self.folder.checkpoint(self.done)
+        try:
+            position = mw.load(path, self.model, self.optimizer)
+        except CheckpointError as error:
+            advice = self.folder.advice_on(self.done) if world.rank() == 0 else ""
+            raise CheckpointError(f"{error}{everyone().all_gather_json(advice)[0]}") from error
+        if position != self._position():
+            raise CheckpointError(f"{path} is not step {self.done} of this run")
 
     def run(self, received: Callable[[], int]) -> int:
         """Returns the signal that stopped the loop, or 0."""
@@ -119,8 +129,7 @@ class _Trainer:
         mw.export(self.folder.path, self.model)
 
         def finish() -> None:
-            tokenizer = pretrained.load_tokenizer(self.args.model)
-            pretrained.save_companions(self.args.model, tokenizer, self.folder.path)
+            pretrained.save_companions(self.repository, self.folder.path)
             self.folder.write_record(replace(self.record, finished=True))
 
         _on_rank_zero(finish)

@@ -4,7 +4,7 @@ import argparse
 import math
 
 from meshwright.cli import pretrained
-from meshwright.cli.arguments import add_plan_arguments, natural_int, plan_from, positive_int
+from meshwright.cli.arguments import add_plan_arguments, batch_extent, plan_from, seed
 from meshwright.cli.launch import (
     add_launch_arguments,
     apply_launch_arguments,
@@ -19,14 +19,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model", type=pretrained.locate, metavar="MODEL", help="a hub name or a model's folder"
     )
+    pretrained.add_revision_argument(parser)
     parser.add_argument(
-        "--batch-size", type=positive_int, default=5, metavar="N", help="rows (default: 5)"
+        "--batch-size", type=batch_extent, default=5, metavar="N", help="rows (default: 5)"
     )
     parser.add_argument(
-        "--seq-len", type=positive_int, default=13, metavar="N", help="tokens a row (default: 13)"
+        "--seq-len", type=batch_extent, default=13, metavar="N", help="tokens a row (default: 13)"
     )
     parser.add_argument(
-        "--seed", type=natural_int, default=0, metavar="N", help="for the tokens and for dropout"
+        "--seed", type=seed, default=0, metavar="N", help="for the tokens and for dropout"
     )
     add_plan_arguments(parser)
     add_launch_arguments(parser)
@@ -35,8 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     pretrained.require_extra("transformers")
     apply_launch_arguments(args)
-    axes, config = resolve_mesh(args.mesh), pretrained.load_config(args.model)
-    pretrained.require_weights(args.model, config)
+    axes, repository = resolve_mesh(args.mesh), pretrained.open_model(args.model, args.revision)
+    config = pretrained.load_config(repository)
+    pretrained.require_weights(repository, config)
     longest = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
     if args.seq_len < 2:
         raise MeshwrightError("--seq-len must be at least 2: a token, and one to predict")
@@ -47,11 +49,12 @@ def execute(args: argparse.Namespace) -> int:
     ranks = math.prod(axes.values())
     if ranks > 1 and not is_rank():
         options = {"module": True, "max-restarts": args.max_restarts}
-        return launch(ranks, ["meshwright", *args.argv], options, ranks_explain=True)
-    return _compare(args, axes)
+        pinned = [f"--revision={repository.commit}"] if repository.commit else []
+        return launch(ranks, ["meshwright", *args.argv, *pinned], options, ranks_explain=True)
+    return _compare(args, axes, repository.commit)
 
 
-def _compare(args: argparse.Namespace, axes: dict[str, int]) -> int:
+def _compare(args: argparse.Namespace, axes: dict[str, int], commit: str | None) -> int:
     import torch
     import transformers
 
@@ -61,7 +64,11 @@ def _compare(args: argparse.Namespace, axes: dict[str, int]) -> int:
     transformers.logging.disable_progress_bar()
     torch.manual_seed(args.seed)
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        args.model, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
+        args.model,
+        revision=commit,
+        dtype=torch.float32,
+        use_safetensors=True,
+        trust_remote_code=False,
     ).train()
     shape = (args.batch_size, args.seq_len)
     tokens = torch.randint(model.config.get_text_config().vocab_size, shape)

@@ -32,7 +32,7 @@ def describe_stall(asker: int, statuses: Mapping[int, Status], timeout: float) -
     for rank in chain:
         status = statuses.get(rank)
         if status is None:
-            stalled[rank] = "does not answer: it is frozen, swapping or cut off"
+            stalled[rank] = "does not answer: it is stopped, frozen or cut off"
         elif status.waiting is None:
             stalled[rank] = f"is at {status.place}"
         else:
