@@ -83,6 +83,36 @@ def test_noise_follows_the_seed_whatever_the_mesh_and_the_workers():
     assert not torch.isin(_noise({"dp": 1}, {}, seed=1)[0], expected).any()
 
 
+def _two_views():
+    torch.manual_seed(0)
+    loaders = [
+        DataLoader(Noisy(), 5, shuffle=True, generator=torch.Generator().manual_seed(1))
+        for _ in range(2)
+    ]
+    pairs = zip(*(mw.shard_loader(loader, mw.Mesh(dp=2)) for loader in loaders), strict=True)
+    return torch.cat([view.full() for pair in pairs for view in pair]), torch.get_rng_state()
+
+
+def test_loaders_with_one_order_draw_different_noise():
+    (noise, state), (_, other) = run_ranks(2, _two_views)
+    assert len(noise.unique()) == noise.numel() and torch.equal(state, other)
+
+
+def test_a_dataset_without_noise_leaves_the_models_stream_alone():
+    before = torch.get_rng_state()
+    loader = DataLoader(range(5), 2, shuffle=True, generator=torch.Generator())
+    assert len(list(mw.shard_loader(loader, mw.Mesh(dp=1)))) == 3
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_subclass_keeps_what_it_does_to_batches():
+    class Doubling(DataLoader):
+        def __iter__(self):
+            return (2 * batch for batch in super().__iter__())
+
+    assert next(iter(mw.shard_loader(Doubling([1, 2], 2), mw.Mesh(dp=1)))).tolist() == [2, 4]
+
+
 @dataclass
 class Example:
     ids: torch.Tensor

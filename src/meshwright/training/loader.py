@@ -34,7 +34,7 @@ from meshwright.layout.placement import Shard
 from meshwright.tensor.differentiable import FromLocal, relayout
 from meshwright.tensor.nested import leaves_of, map_tensors
 from meshwright.training.examples import pack, unpack
-from meshwright.training.noise import borrowed_generators
+from meshwright.training.noise import Noise
 
 _KEPT = "num_workers pin_memory timeout multiprocessing_context generator prefetch_factor"
 _STACKABLE = (Tensor, numpy.ndarray, numpy.number, numpy.bool_, int, float)
@@ -43,8 +43,8 @@ _STACKABLE = (Tensor, numpy.ndarray, numpy.number, numpy.bool_, int, float)
 def shard_loader(loader: Iterable[Any], mesh: Mesh) -> Iterable[Any]:
     """Yield the loader's batches, with their rows sharded over `dp`. Rank 0's order wins.
 
-    Only a DataLoader with a batch sampler can skip rows; any other loader is returned as it is,
-    and its batches are split after loading.
+    Only a DataLoader with a batch sampler and PyTorch's own `__iter__` can skip rows; any other
+    loader is returned as it is, and its batches are split after loading.
     """
     if not isinstance(loader, Iterable):
         raise LayoutError(f"shard_loader needs a DataLoader, not {type(loader).__name__}")
@@ -57,7 +57,7 @@ def shard_loader(loader: Iterable[Any], mesh: Mesh) -> Iterable[Any]:
             "shard_loader splits each global batch itself, so a DistributedSampler would leave "
             "most rows out: drop the sampler, and set batch_size to the global batch's"
         )
-    if isinstance(loader.dataset, IterableDataset):
+    if isinstance(loader.dataset, IterableDataset) or type(loader).__iter__ != DataLoader.__iter__:
         return loader
     return _ShardedLoader(loader, grid, mesh)
 
@@ -75,6 +75,7 @@ class _Fetcher(Dataset[Any]):
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.dataset: Any = loader.dataset
+        self.noise = Noise()
         self.collate_fn, self.worker_init_fn = loader.collate_fn, loader.worker_init_fn
 
     def start_worker(self, worker: int) -> None:
@@ -87,7 +88,7 @@ class _Fetcher(Dataset[Any]):
         key, indices, own = request
         # A rank with no rows loads one all the same, to learn the batch's form.
         rows = range(len(indices)) if own is None else own or [0]
-        with borrowed_generators(self.dataset) as seed:
+        with self.noise.seeded(self.dataset) as seed:
             if getattr(self.dataset, "__getitems__", None):
                 seed(f"{key} {rows[:1]}")
                 examples = self.dataset.__getitems__([indices[row] for row in rows])
@@ -106,14 +107,14 @@ class _Fetcher(Dataset[Any]):
         return pack(examples[: len(own)])
 
     def collate(self, key: str, examples: Any) -> Any:
-        with borrowed_generators(None) as seed:
+        with self.noise.seeded(None) as seed:
             seed(key)
             return self.collate_fn(examples)
 
 
 class _Requests:
     def __init__(self, loader: DataLoader[Any], grid: Grid) -> None:
-        self.loader, self.grid, self.epochs = loader, grid, 0
+        self.loader, self.grid, self.epoch = loader, grid, 0
         self.loads_all = grid.size(DATA_AXIS) == 1
         self.pending: deque[_Request] = deque()
         """Those that are being served, oldest first."""
@@ -122,15 +123,25 @@ class _Requests:
         self.pending.clear()
         # Drawing a seed would change what the sampler and the model draw. The DataLoader has just
         # drawn one, which makes this state new, unless its workers persist.
-        state = (self.loader.generator or torch.default_generator).get_state()
-        self.epochs += bool(self.loader.persistent_workers)
-        epoch = f"{zlib.crc32(state.numpy().data)} {self.epochs}"
-        for number, drawn in enumerate(self.loader.batch_sampler or ()):
-            proposed = f"{epoch} {number}", [int(index) for index in drawn]
+        loader = self.loader
+        earlier = self.epoch if loader.persistent_workers else 0
+        self.epoch = _checksum(loader.generator or torch.default_generator, earlier)
+        for number, drawn in enumerate(loader.batch_sampler or ()):
+            now = _checksum(torch.default_generator, 0) if _draws_apart(loader) else 0
+            proposed = f"{self.epoch} {now} {number}", [int(index) for index in drawn]
             key, indices = world.group(self.grid.ranks).all_gather_json(proposed)[0]
             own = _rows(self.grid, [len(indices)]).region(world.rank())[0].tolist()
             self.pending.append(_Request(key, indices, None if self.loads_all else own))
             yield self.pending[-1]
+
+
+def _checksum(generator: torch.Generator, start: int) -> int:
+    return zlib.crc32(generator.get_state().numpy().data, start)
+
+
+def _draws_apart(loader: DataLoader[Any]) -> bool:
+    """Whether, in one process, its order and its noise would come from different generators."""
+    return loader.generator is not None and not loader.num_workers
 
 
 def _rows(grid: Grid, shape: Iterable[int]) -> Layout:
@@ -166,7 +177,12 @@ class _ShardedLoader:
     def __iter__(self) -> Iterator[Any]:
         for served in self._loader:
             request = self._requests.pending.popleft()
-            yield self._cut(served, request) if request.own is None else self._join(served, request)
+            batch = (self._cut if request.own is None else self._join)(served, request)
+            if _draws_apart(self._original):
+                drew = [int(self._fetcher.noise.was_drawn)]
+                if [1] in world.group(self._grid.ranks).all_gather_ints(drew):
+                    torch.rand((), device="cpu")  # so that a loader with the same order differs
+            yield batch
 
     def _join(self, served: Any, request: _Request) -> Any:
         """The global batch, from each rank's rows."""

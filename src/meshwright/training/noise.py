@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import pickle
 import random
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +16,7 @@ import numpy
 import torch
 
 _OWN = (torch.Generator, random.Random, numpy.random.RandomState, numpy.random.Generator)
+_ENTRIES = ("__getitem__", "__getitems__", "__call__", "forward")
 _MOST_VISITED, _MOST_ITEMS = 512, 64
 """A longer container holds data, not transforms."""
 
@@ -25,20 +27,38 @@ class _Controls(NamedTuple):
     seed: Callable[[int], Any]
 
 
-@contextlib.contextmanager
-def borrowed_generators(dataset: Any) -> Iterator[Callable[[str], None]]:
-    """Gives a function that seeds the global generators and the dataset's own from a key.
+class Noise:
+    def __init__(self) -> None:
+        self.was_drawn = False
 
-    They get their states back afterwards, so the model's streams stay the same on all ranks.
-    """
-    generators = [torch.default_generator, random, numpy.random, *_own_generators(dataset)]
-    controls = [_controls(generator) for generator in generators]
-    states = [each.get() for each in controls]
-    try:
-        yield partial(_seed, controls)
-    finally:
-        for each, state in zip(controls, states, strict=True):
-            each.set(state)
+    @contextlib.contextmanager
+    def seeded(self, dataset: Any) -> Iterator[Callable[[str], None]]:
+        """Gives a function that seeds the global generators and the dataset's own from a key.
+
+        They get their states back afterwards, so the model's streams stay the same on all ranks.
+        """
+        generators = [torch.default_generator, random, numpy.random, *_own_generators(dataset)]
+        controls = [_controls(generator) for generator in generators]
+        states, keys = [each.get() for each in controls], []
+
+        def seed(key: str) -> None:
+            keys.append(key)
+            _seed(controls, key)
+
+        try:
+            yield seed
+            if keys and not self.was_drawn:
+                reached = _snapshot(controls)
+                seed(keys[-1])
+                self.was_drawn = reached != _snapshot(controls)
+        finally:
+            for each, state in zip(controls, states, strict=True):
+                each.set(state)
+
+
+def _snapshot(controls: Sequence[_Controls]) -> bytes:
+    states = (each.get() for each in controls)
+    return pickle.dumps([s.numpy() if isinstance(s, torch.Tensor) else s for s in states])
 
 
 def _seed(controls: Sequence[_Controls], key: str) -> None:
@@ -97,6 +117,3 @@ def _parts(item: Any) -> list[Any]:
         if kind.__module__.partition(".")[0] not in ("builtins", "typing", "torch", "numpy"):
             parts += [v for k, v in vars(kind).items() if k in _ENTRIES or isinstance(v, _OWN)]
     return parts
-
-
-_ENTRIES = ("__getitem__", "__getitems__", "__call__", "forward")
