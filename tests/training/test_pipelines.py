@@ -11,6 +11,7 @@ from torch import nn
 import meshwright as mw
 import oracle
 import zoo
+from compiling import arranged
 from meshwright import SplitPoint
 from meshwright.schedule.builders import NAMES
 from oracle import check_model, check_script, check_zoo, short_id
@@ -253,3 +254,9 @@ def test_the_inference_example_prints_what_one_process_gives(tmp_path):
         )
     )
     assert piped == alone and len(alone.splitlines()) == 5
+
+
+def test_a_refusal_offers_no_split_that_would_be_refused_too():
+    model, x = nn.Sequential(nn.Linear(3, 3)), torch.ones(2, 3)
+    with pytest.raises(mw.MeshwrightError, match="No module can begin.*mesh without pp"):
+        arranged(model, x, {"pp": 2})

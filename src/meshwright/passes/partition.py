@@ -27,8 +27,9 @@ class NeedsWholeBatch(InexactError):
     def __init__(self, node: Node) -> None:
         is_unknown = node.decision is not None and not node.decision.has_rule
         doubt = " has no sharding rule (see mw.register_rule) and is assumed to be one that"
+        name = "an op" if isinstance(node.op, Builtin) else node.name
         super().__init__(
-            f"{node.name} in {node.module or 'the root module'}{doubt * is_unknown} "
+            f"{name} in {node.module or 'the root module'}{doubt * is_unknown} "
             "mixes the rows of the batch, so "
             "microbatches would change the result. Use microbatches=1, or Plan(exact=False) to "
             "treat each microbatch as a batch of its own"

@@ -59,9 +59,10 @@ def arrange(
     if unknown := [name for name in grid.names if name not in AXES]:
         raise PlanError(f"a model is parallelized over dp, pp and tp, but the mesh has {unknown}")
     if graph is None and needs_graph(grid, plan):
+        is_sequence = plan.sequence and grid.size(TENSOR_AXIS) > 1
         raise PlanError(
             f"on {grid}, this plan is derived from the model's graph: pass example=batch, or "
-            "write Plan's tensor and split by hand"
+            f"write Plan's tensor and split by hand{', with sequence=False' * is_sequence}"
         )
     recomputed_modules(model, plan)
     ranks = grid.size(TENSOR_AXIS)

@@ -98,9 +98,14 @@ class Splitter:
         return [name for _, (_, _, name) in sorted(by_weights_before.items())]
 
     def refuse(self, problem: str) -> NoReturn:
-        names = self.candidates() or [name for name in self.modules if name and "." not in name]
+        later = list(self.modules)
+        if self.graph is not None:
+            later = [name for name, call in first_calls(self.graph).items() if call.begin]
+        names = self.candidates() or [name for name in later if name and "." not in name]
+        if not names:
+            raise PlanError(f"{problem}. No module can begin a stage: use a mesh without pp")
         shown = names if len(names) <= 24 else [*names[:12], "...", *names[-12:]]
-        raise PlanError(f"{problem}. A stage can begin at: {', '.join(shown) or 'no module'}")
+        raise PlanError(f"{problem}. A stage can begin at: {', '.join(shown)}")
 
     def _check_names(self, names: list[str]) -> None:
         for name in names:
