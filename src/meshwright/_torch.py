@@ -336,3 +336,52 @@ def symbolic_kernels() -> Any:
 def registries(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
     """The dicts whose order is that of `parameters()`, `buffers()` and `modules()`."""
     return module._parameters, module._buffers, module._modules
+
+
+def autograd_number(node: Any) -> int:
+    """Of the nodes that are ready, autograd runs the one with the highest number first."""
+    return node._sequence_nr()
+
+
+def set_autograd_number(node: Any, number: int) -> None:
+    node._set_sequence_nr(number)
+
+
+def backward_keeps_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def in_custom_function() -> bool:
+    """Inside the forward of a `torch.autograd.Function`, which `no_grad` alone does not imply."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+without_torch_function = torch._C.DisableTorchFunctionSubclass
+in_function_transform = torch._C._are_functorch_transforms_active
+outside_function_transforms = torch._C._DisableFuncTorch
+
+
+def without_function_transforms(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that `torch.func` has wrapped."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def count_collectives(ranks: tuple[int, ...]) -> int:
+    """Rises with each call on a torch.distributed group that holds two or more of these ranks."""
+    total = 0
+    for group, members in torch.distributed.distributed_c10d._world.pg_group_ranks.items():
+        if isinstance(group, torch.distributed.ProcessGroup) and len(members.keys() & ranks) > 1:
+            for device in group._device_types:
+                with contextlib.suppress(RuntimeError):  # a backend that does not count
+                    total += group._get_backend(device)._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return total
+
+
+def in_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0

@@ -14,7 +14,7 @@ from meshwright.layout.layout import Layout
 from meshwright.layout.placement import REPLICATE, Partial
 from meshwright.layout.reshard import plan_reshard
 from meshwright.rules.factories import strides_like
-from meshwright.tensor import sharded, whole
+from meshwright.tensor import order, sharded, whole
 from meshwright.tensor.memory import Memory, ViewRecipe, Watcher, replay
 
 if TYPE_CHECKING:
@@ -60,6 +60,7 @@ class Mirror(Watcher):
 
     def written(self) -> None:
         grid = whole.common_grid(self.recipe[0], [self.base])
+        order.require(grid, 0, "a write through a view")
         values = sharded.reshard_local(
             self.local, self.layout, Layout.replicated(grid, self.layout.shape)
         )
@@ -152,6 +153,7 @@ def reduce_in_place(tensor: ShardedTensor, axes: list[str]) -> None:
     """All-reduce a partial result once, for all of its views and all of their users."""
     memory, layout, shard = tensor._memory, tensor._spec.layout, tensor._memory.partial_shard
     assert shard is not None
+    order.before_move(tensor, layout, layout.reduced())
     # The move is the same whatever the shape, so it is planned on the flat memory.
     flat = shard.as_strided([shard.numel()], [1])
     placements = [

@@ -17,7 +17,7 @@ from meshwright.errors import LayoutError
 from meshwright.layout.layout import Layout
 from meshwright.layout.placement import Partial
 from meshwright.rules.call import Operand
-from meshwright.tensor import sharded
+from meshwright.tensor import order, sharded
 from meshwright.tensor.spec import Spec
 
 if TYPE_CHECKING:
@@ -36,7 +36,12 @@ class _Relayout(torch.autograd.Function):
     def forward(ctx: Any, tensor: Tensor, target: Layout) -> Tensor:
         is_sharded = isinstance(tensor, sharded.ShardedTensor)
         ctx.source = sharded.layout_of(tensor).reduced() if is_sharded else None
+        ctx.target = target
         return sharded.copy_of(tensor, target)
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:  # type: ignore[override]
+        return sharded.copy_of(tangent, ctx.target)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
@@ -48,8 +53,12 @@ class _Relayout(torch.autograd.Function):
 class Full(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: ShardedTensor) -> Tensor:
-        ctx.source = sharded.layout_of(tensor).reduced()
+        ctx.source, ctx.made_plain = sharded.layout_of(tensor).reduced(), True
         return sharded.full_of(tensor)
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor) -> Tensor:  # type: ignore[override]
+        return sharded.full_of(tangent)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
@@ -63,15 +72,19 @@ class Local(torch.autograd.Function):
     def forward(ctx: Any, tensor: ShardedTensor) -> Tensor:
         if tensor._memory.watcher is not None:
             tensor._memory.watcher.peek(tensor)
-        ctx.layout = tensor._spec.layout.reduced()
+        ctx.held, ctx.made_plain = tensor._spec.layout, True
         if tensor._spec.layout.is_partial and tensor._memory.partial_shard is not None:
             return tensor._local.clone()  # a later op may reduce this memory where it lies
         return tensor._local.detach()
 
     @staticmethod
+    def jvp(ctx: Any, tangent: Tensor) -> Tensor:  # type: ignore[override]
+        return sharded.copy_of(tangent, ctx.held)._local
+
+    @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         # Autograd cannot see that two results share a gradient's memory, and would keep both.
-        return FromLocal.apply(sharded.full_of(grad).clone(), ctx.layout)
+        return FromLocal.apply(sharded.full_of(grad).clone(), ctx.held.reduced())
 
 
 class FromLocal(torch.autograd.Function):
@@ -100,10 +113,16 @@ class GradientLayout:
 
     def __init__(self, leaf: ShardedTensor) -> None:
         self._layout, self._is_weight = leaf._spec.layout.reduced(), leaf._spec.operand.is_weight
+        grid, self._tag = self._layout.grid, order.tag_of(leaf)
+        self._ranks = (grid.home or grid).ranks
 
     def __call__(self, grad: Tensor | None) -> Tensor | None:
         if grad is None:
             return None
+        if self._is_weight:
+            order.arrivals[self._ranks] = hash((order.arrivals[self._ranks], self._tag))
+            if order.watch:
+                grad._tag = self._tag  # type: ignore[attr-defined]
         if torch.is_grad_enabled():  # a gradient of a gradient is being prepared
             return relayout(grad, self._layout)
         spec = Spec(Operand(self._layout, grad.dtype, self._is_weight), grad.device)
@@ -127,3 +146,11 @@ def _is_ready(grad: Tensor, spec: Spec) -> bool:
 def lay_out_gradient(leaf: ShardedTensor) -> None:
     if not any(isinstance(hook, GradientLayout) for hook in gradient_hooks(leaf)[0]):
         leaf.register_hook(GradientLayout(leaf))
+
+
+def lay_out_like(leaf: Tensor) -> None:
+    """Give a gradient that was assigned, and so passed no hook, its leaf's layout."""
+    if not isinstance(leaf, sharded.ShardedTensor) or (grad := leaf.grad) is None:
+        return
+    if not isinstance(grad, sharded.ShardedTensor) or grad._spec.layout is not leaf._spec.layout:
+        leaf.grad = sharded.copy_of(grad, leaf._spec.layout)

@@ -12,12 +12,13 @@ from torch import Tensor
 from meshwright import _torch
 from meshwright.errors import InexactError
 from meshwright.layout.layout import Layout
+from meshwright.layout.placement import Split
 from meshwright.rules.attention import check_dropout
 from meshwright.rules.call import bind, leaves, map_leaves, written_arguments
 from meshwright.rules.pointwise import pointwise
 from meshwright.rules.solver import meets_activation
 from meshwright.rules.table import rewrite_for, rule_cache, rule_for
-from meshwright.tensor import aliases, direct, foreach, prepared, sharded, whole
+from meshwright.tensor import aliases, direct, foreach, order, outside, prepared, sharded, whole
 
 _MOST_PREPARED = 2048
 """For each op."""
@@ -25,6 +26,12 @@ _OWN_KEYS = {int, type(None), torch.dtype, torch.device, torch.layout, torch.mem
 """Types whose values equal no value of another type, unlike 1, 1.0 and True."""
 _handlers = rule_cache()
 _default_dtype, _backward_id = torch.get_default_dtype, _torch.running_backward_id
+
+OWN_COLLECTIVE = (
+    "a torch.distributed collective, such as all_reduce or barrier. Every rank already has the "
+    "whole batch's values, so a sum over the ranks would count them again: drop it, and any "
+    "factor of the world size. To keep a batch for each rank, use mw.DataParallel"
+)
 
 Handler = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
 
@@ -72,6 +79,8 @@ def dispatch(
 
 def _handler_for(op: Any) -> Handler:
     name = _torch.op_name(op)
+    if "c10d" in op.namespace:
+        raise InexactError(f"a sharded tensor was given to {OWN_COLLECTIVE}")
     if rewrite_for(op):
         return partial(_rewritten, _ruled(op))
     if op is torch.ops.meshwright.uniform.default:
@@ -84,6 +93,12 @@ def _handler_for(op: Any) -> Handler:
         return foreach.run_foreach
     if name == "_pack_padded_sequence":
         return _packed
+    if name == "_has_same_storage_numel":  # forward-mode autograd asks
+        return lambda op, args, kwargs: (
+            args[0].numel() == args[1].numel() and all(map(aliases.is_dense, args))
+        )
+    if name == "_to_copy":
+        return _ToCopy(op)
     if name == "is_same_size":
         return lambda op, args, kwargs: args[0].shape == args[1].shape
     if rule_for(op) is None and _torch.is_composite(op):  # reaches us under inference_mode
@@ -126,6 +141,11 @@ class _ByRule:
             key += kwargs
             values = _scan(kwargs.values(), key, tensors, self.floats_matter)
             local_kwargs = dict(zip(kwargs, values, strict=True))
+        if learns := _PLAIN_LEARNER in key:
+            grid = whole.common_grid(op, [t for t in tensors if type(t) is sharded.ShardedTensor])
+            outside.check_sources(
+                [t for t in tensors if type(t) is not sharded.ShardedTensor], grid
+            )
         is_watched = _WATCHED in key
         if is_watched:
             args, kwargs, changed = _watched(op, args, kwargs, tensors)
@@ -138,7 +158,7 @@ class _ByRule:
                 self.runners.clear()
             found = prepared.prepare(op, args, kwargs, tensors, backward, wanted)
             self.known[frozen] = found
-            if found and not (is_watched or self.spreads_gradient) and found.is_direct:
+            if found and not (is_watched or learns or self.spreads_gradient) and found.is_direct:
                 self.runners[frozen] = direct.runner(found)
         if found is None:
             return whole.run_whole(op, args, kwargs)
@@ -149,9 +169,21 @@ class _ByRule:
         return found.run(args, kwargs, tensors, shards, local_kwargs)
 
 
+class _ToCopy(_ByRule):
+    def __call__(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Forward-mode autograd works out shapes on the meta device, where nothing can be sent."""
+        if kwargs.get("device") == torch.device("meta") and _torch.in_forward_mode():
+            return torch.empty(
+                args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype, device="meta"
+            )
+        return super().__call__(op, args, kwargs)
+
+
 _UNKNOWN: Any = object()
 _WATCHED = object()
 """In a key, marks a tensor whose watcher must be asked first."""
+_PLAIN_LEARNER = object()
+"""In a key, marks a plain tensor that requires grad."""
 _SPREAD_GRADIENTS = ("embedding_dense_backward", "slice_backward", "select_backward")
 """Their results are far larger than their operands, so each rank should make only its part."""
 
@@ -188,6 +220,8 @@ def _scan(values: Any, key: list[Any], tensors: list[Any] | None, floats_matter:
             key.append((kind, value))
         elif isinstance(value, Tensor):
             key.append((value.shape, value.stride(), value.dtype, value.device))
+            if value.requires_grad and torch.is_grad_enabled():
+                key.append(_PLAIN_LEARNER)
             if tensors is not None:
                 tensors.append(value)
         else:
@@ -226,7 +260,12 @@ def _rewritten(ruled: Handler, op: Any, args: Sequence[Any], kwargs: dict[str, A
 
 def _uniform(ruled: Handler, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     like, key, dtype = args
-    return ruled(op, (like, whole.agreed_key(key, like._spec.layout.grid), dtype), kwargs)
+    layout = like._spec.layout
+    # Only ranks that hold the same elements need the same key for the same tensor.
+    axes = zip(layout.placements, layout.grid.sizes, strict=True)
+    is_cut = all(size == 1 or isinstance(placement, Split) for placement, size in axes)
+    key = whole.agreed_key(key, layout.grid, 0 if is_cut else order.tag_of(like))
+    return ruled(op, (like, key, dtype), kwargs)
 
 
 def _attention(ruled: Handler, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -13,7 +13,7 @@ from meshwright._torch import op_name
 from meshwright.comm import world
 from meshwright.layout.layout import Layout
 from meshwright.rules.call import Operand, bind, leaves, written_arguments
-from meshwright.tensor import sharded, whole
+from meshwright.tensor import order, sharded, whole
 from meshwright.tensor.spec import Spec
 
 _FUSED = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
@@ -90,29 +90,30 @@ def _lines_up(column: list[Any], layouts: list[Layout], is_written: bool) -> boo
     return True
 
 
-def _norms(tensors: list[Any], order: float, dtype: torch.dtype | None) -> list[Tensor]:
+def _norms(tensors: list[Any], degree: float, dtype: torch.dtype | None) -> list[Tensor]:
     """Every tensor's norm from one all-reduce, where they are alike enough."""
     layouts = [sharded.layout_of(t) for t in tensors if type(t) is sharded.ShardedTensor]
     if (
         len(layouts) < len(tensors)
         or len({(t._spec.layout.grid, t.dtype, t.device) for t in tensors}) > 1
         or not tensors[0].is_floating_point()
-        or not 0 < order < math.inf
+        or not 0 < degree < math.inf
         or layouts[0].grid.home is not None
         or any(layout.is_partial for layout in layouts)
     ):
-        return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
+        return [torch.linalg.vector_norm(tensor, degree, dtype=dtype) for tensor in tensors]
     grid, rank, dtype = layouts[0].grid, world.rank(), dtype or tensors[0].dtype
     shards = [
         tensor._local if layout.is_first_copy(rank) else tensor._local.new_empty(0)
         for tensor, layout in zip(tensors, layouts, strict=True)
     ]
     wide = torch.promote_types(dtype, torch.float32)
-    powers = torch.stack(torch.ops.aten._foreach_norm(shards, order, dtype=wide)).pow_(order)
+    powers = torch.stack(torch.ops.aten._foreach_norm(shards, degree, dtype=wide)).pow_(degree)
+    order.require(grid, order.running(), "a list of norms")
     if rank in grid:
         world.group(grid.ranks).all_reduce(powers).wait()
     spec = Spec(Operand(_whole(layouts[0]), dtype), powers.device)
-    norms = powers.pow_(1 / order).to(dtype).unbind()
+    norms = powers.pow_(1 / degree).to(dtype).unbind()
     return [sharded.wrap(norm if rank in grid else spec.empty_local(), spec) for norm in norms]
 
 

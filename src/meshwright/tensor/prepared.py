@@ -17,7 +17,7 @@ from meshwright.layout.placement import REPLICATE, Partial
 from meshwright.rules.call import Call, Operand, Result, bind, leaves, map_leaves, written_arguments
 from meshwright.rules.kernels import kernel_for, returns_one
 from meshwright.rules.solver import Decision, decide
-from meshwright.tensor import aliases, direct, sharded, whole
+from meshwright.tensor import aliases, direct, order, sharded, whole
 from meshwright.tensor.memory import Memory
 from meshwright.tensor.spec import Spec
 
@@ -160,6 +160,8 @@ class Prepared:
         """`shards` and `local_kwargs` have each sharded tensor's local part in its place."""
         if self.decomposes:
             return self._decompose(args, kwargs, tensors)
+        for index, source, target in self.moves if order.watch else ():
+            order.before_move(tensors[index], source, target)
         if self.movers:
             moved = iter(self._moved(tensors))
             shards, local_kwargs = map_leaves(Tensor, lambda _: next(moved), args, kwargs)
@@ -210,7 +212,7 @@ class Prepared:
             return self.constants[index]
         if index in self.decision.signature.private:
             return local if self.is_here else local.new_zeros(spec.layout.shape)
-        if (settled := self.settled[index]) is not None:
+        if (settled := self.settled[index]) is not None and order.may_reduce_result(settled.grid):
             local, spec = reshard_local(local, spec.layout, settled), spec.relaid(settled)
         elif local.stride() != self.strides[index]:
             local = spec.conforming(local)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from meshwright import _torch
 from meshwright.comm import world
@@ -16,7 +17,7 @@ from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import Grid, Mesh
 from meshwright.layout.placement import Requests
 from meshwright.rules.call import Operand
-from meshwright.tensor import differentiable, dispatch, dtensor, whole
+from meshwright.tensor import differentiable, dispatch, dtensor, order, whole
 from meshwright.tensor.memory import Memory
 from meshwright.tensor.spec import Spec, everywhere
 
@@ -41,6 +42,8 @@ class ShardedTensor(Tensor):
 
     def reshard(self, placements: Requests, mesh: Mesh | None = None) -> ShardedTensor:
         """The same values in another layout, on this mesh or any other. All ranks call it."""
+        if has_torch_function_unary(self):
+            return handle_torch_function(ShardedTensor.reshard, (self,), self, placements, mesh)
         grid = self._spec.layout.grid if mesh is None else Grid.of(mesh, world.world_size())
         moved = differentiable.relayout(self, Layout.resolve(grid, self.shape, placements))
         if mesh is not None and mesh.device is not None:
@@ -49,10 +52,14 @@ class ShardedTensor(Tensor):
 
     def full(self) -> Tensor:
         """The plain tensor, on every rank. All ranks call it."""
+        if has_torch_function_unary(self):
+            return handle_torch_function(ShardedTensor.full, (self,), self)
         return differentiable.Full.apply(self)
 
     def local(self) -> Tensor:
         """This rank's shard, sharing its memory; empty off the mesh. Never communicates."""
+        if has_torch_function_unary(self):
+            return handle_torch_function(ShardedTensor.local, (self,), self)
         return differentiable.Local.apply(self)
 
     def draw(self) -> str:
@@ -91,7 +98,8 @@ class ShardedTensor(Tensor):
         with torch.no_grad():
             copied: Any = self.clone()
         if isinstance(self, torch.nn.Parameter):
-            copied = torch.nn.Parameter(copied, self.requires_grad)
+            copied = torch.nn.Parameter(copied, requires_grad=False)
+        copied._tag = order.tag_of(self)
         memo[id(self)] = copied
         return copied.requires_grad_(self.requires_grad)
 
@@ -106,6 +114,15 @@ class ShardedTensor(Tensor):
         if mode and self.is_leaf:
             differentiable.lay_out_gradient(self)
         return self
+
+    def register_hook(self, hook: Any) -> Any:
+        """Whatever layout a hook gives a leaf's gradient, it ends up in the leaf's."""
+        handle = super().register_hook(hook)
+        if self.is_leaf and not isinstance(hook, differentiable.GradientLayout):
+            if last := vars(self).get("_last_hook"):
+                last.remove()
+            self._last_hook = super().register_hook(differentiable.GradientLayout(self))
+        return handle
 
     @property  # type: ignore[override]
     def data(self) -> Tensor:
@@ -172,6 +189,8 @@ def shard_of(tensor: Tensor, target: Layout) -> Tensor:
     """This rank's part of any tensor under `target`, outside autograd. May share memory."""
     if isinstance(tensor, ShardedTensor):
         tensor = current(tensor)
+        if order.watch:
+            order.before_move(tensor, tensor._spec.layout, target)
         return reshard_local(tensor._local, tensor._spec.layout, target)
     if world.rank() not in target.grid:
         return tensor.new_empty(target.local_shape(world.rank()))
@@ -185,9 +204,11 @@ def copy_of(tensor: Tensor, target: Layout) -> ShardedTensor:
         spec, original = tensor._spec.fresh(target), tensor._local
     else:
         spec, original = Spec(Operand(target, tensor.dtype), tensor.device), tensor
-    if _torch.shares_memory(local, original):
-        return ShardedTensor(spec.empty_local().copy_(local), spec)
-    return ShardedTensor(spec.conforming(local), spec)
+    is_shared = _torch.shares_memory(local, original)
+    copy = wrap(spec.empty_local().copy_(local) if is_shared else spec.conforming(local), spec)
+    if order.watch:
+        copy._tag = order.tag_of(tensor)  # type: ignore[attr-defined]
+    return copy
 
 
 def full_of(tensor: Tensor) -> Tensor:
@@ -200,6 +221,8 @@ def full_of(tensor: Tensor) -> Tensor:
 def overwrite(tensor: ShardedTensor, local: Tensor, layout: Layout) -> None:
     """Give a tensor, in its own layout, the values of which `local` is a shard under `layout`."""
     own = tensor._spec.layout
+    if order.watch:
+        order.before_move(tensor, layout, own)
     moved = local if layout is own else reshard_local(local, layout, own)
     if moved is not tensor._local:
         tensor._local.copy_(moved.clone() if _torch.shares_memory(moved, tensor._local) else moved)

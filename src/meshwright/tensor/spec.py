@@ -42,6 +42,8 @@ class Spec:
     ) -> Spec:
         if strides is None:
             strides = strides_like(operand.shape, range(operand.ndim, 0, -1))
+        if device.type == "cpu" and device.index is not None:  # a plain tensor drops it too
+            device = torch.device("cpu")
         key = (operand, device, tuple(strides), offset)
         spec = cls._interned.get(key)
         if spec is None:

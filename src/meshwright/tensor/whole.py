@@ -23,7 +23,7 @@ from meshwright.layout.mesh import Grid
 from meshwright.rules.call import Operand, bind, leaves, map_leaves, written_arguments
 from meshwright.rules.randomness import draw_key
 from meshwright.rules.table import rule_for
-from meshwright.tensor import aliases, sharded
+from meshwright.tensor import aliases, order, sharded
 from meshwright.tensor.spec import Spec
 
 if TYPE_CHECKING:
@@ -40,11 +40,11 @@ def warn_gathered(op: Any, size: int) -> None:
         warnings.warn(
             f"{op} has no sharding rule for these arguments, so it runs whole on every rank and "
             f"gathered {size:,} bytes. The result is exact; mw.register_rule can make it cheaper.",
-            stacklevel=_depth_of_user_code(),
+            stacklevel=depth_of_user_code(),
         )
 
 
-def _depth_of_user_code() -> int:
+def depth_of_user_code() -> int:
     ours = tuple(
         f"{Path(file).parents[up]}{os.sep}" for file, up in ((__file__, 1), (torch.__file__, 0))
     )
@@ -184,10 +184,11 @@ def _from_outside(
     return _checked(grid, str(op))
 
 
-def agreed_key(key: Tensor, grid: Grid) -> Tensor:
+def agreed_key(key: Tensor, grid: Grid, tag: int) -> Tensor:
     """The first rank's random key, so that replicas stay equal even if ranks are seeded apart."""
     grid = grid.home or grid
     if world.rank() in grid and len(grid.ranks) > 1:
+        order.require(grid, tag, "a random op")
         world.group(grid.ranks).broadcast(key, 0).wait()
     return key
 
@@ -198,7 +199,7 @@ def _same_randomness(op: Any, generator: Any, grid: Grid, device: torch.device) 
     if torch.Tag.nondeterministic_seeded not in op.tags:
         yield
         return
-    key = int(agreed_key(draw_key(generator), grid))
+    key = int(agreed_key(draw_key(generator), grid, order.running()))
     if generator is None:
         generator = torch.default_generator
         if device.type == "cuda":

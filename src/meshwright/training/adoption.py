@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -50,6 +51,7 @@ def state_of(model: nn.Module) -> Parallel | None:
         stages=dataclasses.replace(state.stages, points=points),
     )
     setattr(model, ATTRIBUTE, state)
+    state.hooks.root = weakref.ref(model)
     return state
 
 
@@ -98,8 +100,10 @@ def _all_parameters(model: nn.Module, optimizer: Any) -> Mapping[str, Tensor]:
 def _is_new(parameter: Tensor | None, static: bool) -> bool:
     if parameter is None or type(parameter) is ShardedTensor:
         return False
-    if not isinstance(parameter, nn.Parameter) and not parameter.is_leaf:
-        return False  # functional_call has put a computed value in a parameter's place
+    if not isinstance(parameter, nn.Parameter) and not (
+        parameter.is_leaf and parameter.requires_grad
+    ):
+        return False  # functional_call has put another value in a parameter's place
     return static or not outside.is_pinned(parameter)
 
 

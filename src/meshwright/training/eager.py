@@ -3,31 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import zlib
 from collections.abc import Iterator
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from torch.backends import cudnn, mha, mkldnn
+from torch.backends import cudnn, mkldnn
 
 from meshwright.errors import MeshwrightError
-from meshwright.graph.recorder import active_recorder
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import DATA_AXIS, Grid
 from meshwright.layout.placement import Shard
 from meshwright.plan.plan import Plan
 from meshwright.plan.styles import Rowwise, SplitPoint
 from meshwright.planner.batches import row_tensors
-from meshwright.rules.attention import native_dropout_allowed
 from meshwright.tensor.differentiable import relayout
 from meshwright.tensor.nested import map_tensors, replacing_tensors, tensors_of
 from meshwright.tensor.parallel_model import Parallel
 from meshwright.tensor.sharded import ShardedTensor, layout_of
-from meshwright.training.adoption import KNOWN, adopt
-from meshwright.training.agreement import StepCheck
-from meshwright.training.zero import Gatherer
 
 in_train_step = ContextVar("in_train_step", default=False)
 """`TrainStep` has checked and split the batch, and scales the loss itself."""
@@ -75,17 +69,13 @@ def check_buffers_filled(model: nn.Module) -> None:
             )
 
 
-def install_eager_hooks(model: nn.Module, state: Parallel, gatherer: Gatherer) -> None:
-    state.hooks = hooks = _RootHooks(model, state, gatherer)
-    for name, module in model.named_modules():
-        hooks.install(name, module)
-    model.register_forward_pre_hook(hooks.before, with_kwargs=True, prepend=True)
-    model.register_forward_hook(hooks.after, always_call=True)
-    for module in model.modules():
-        if isinstance(module, nn.RNNBase):
-            unfused = _Unfused()
-            module.register_forward_pre_hook(unfused.before)
-            module.register_forward_hook(unfused.after, always_call=True)
+def run_unfused(layer: nn.RNNBase) -> None:
+    unfused = _Unfused()
+    layer.register_forward_pre_hook(unfused.before)
+    layer.register_forward_hook(unfused.after, always_call=True)
+
+
+def install_stage_hooks(model: nn.Module, state: Parallel) -> None:
     for (name, point), rank in zip(state.stages.points, state.stages.ranks[1:], strict=True):
         module, stage = model.get_submodule(name), state.grid.stage(rank)
         if point is SplitPoint.BEGINNING:
@@ -94,44 +84,6 @@ def install_eager_hooks(model: nn.Module, state: Parallel, gatherer: Gatherer) -
             )
         else:
             module.register_forward_hook(partial(_move_outputs, stage))
-
-
-class _RootHooks:
-    def __init__(self, model: nn.Module, state: Parallel, gatherer: Gatherer) -> None:
-        self.state, self.gatherer = state, gatherer
-        self.check = StepCheck(state.grid, state.device)
-        self.has_meta_buffers = any(buffer.is_meta for buffer in model.buffers())
-        self.calls: list[contextlib.ExitStack] = []
-
-    def install(self, name: str, module: nn.Module) -> None:
-        vars(module)[KNOWN] = zlib.crc32(name.encode())
-
-    def before(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
-        self.calls.append(stack := contextlib.ExitStack())
-        stack.enter_context(setting(native_dropout_allowed, not self.state.plan.exact))
-        # nn.Transformer's inference path uses nested tensors and fused layers: neither can be cut.
-        stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
-        mha.set_fastpath_enabled(False)
-        if active_recorder.get():
-            return None
-        if self.has_meta_buffers:
-            check_buffers_filled(model)
-            self.has_meta_buffers = False
-        self.gatherer.release()
-        if not in_train_step.get():
-            adopt(model, None, self.state)
-            compared = (
-                None if takes_local_inputs(self.state.plan) else {**dict(enumerate(args)), **kwargs}
-            )
-            self.check(compared, {"training mode": str(model.training)}, eager=True)
-        return split_batch((args, kwargs), self.state)
-
-    def after(self, model: nn.Module, args: Any, output: Any) -> Any:
-        if self.calls:
-            self.calls.pop().close()
-        if active_recorder.get():
-            return None
-        return map_tensors(output, lambda tensor: plain_scalar(tensor, self.state.grid))
 
 
 class _Unfused:

@@ -15,11 +15,12 @@ from meshwright.graph.ir import Graph
 from meshwright.layout.mesh import Grid, Mesh
 from meshwright.plan.plan import Plan
 from meshwright.planner.arrange import arrange, needs_graph, recomputed_modules, sketch
-from meshwright.tensor import outside
+from meshwright.tensor import order, outside
 from meshwright.tensor.parallel_model import ATTRIBUTE, LossScale, Parallel, parallel_state
 from meshwright.tensor.sharded import ShardedTensor
 from meshwright.training import agreement, precision
-from meshwright.training.eager import install_eager_hooks, takes_local_inputs
+from meshwright.training.calls import CallHooks
+from meshwright.training.eager import install_stage_hooks, takes_local_inputs
 from meshwright.training.parameters import (
     check_swappable,
     outside_parameters,
@@ -55,6 +56,7 @@ def parallelize(
         raise PlanError(
             f"rank {world.rank()} is not part of {grid}: only its ranks may parallelize"
         )
+    order.set_watch(None)
     agreement.follow_first_order(model, optimizer, grid)
     agreement.check_setup(model, optimizer, grid, plan)
     is_data_only = len(grid.ranks) == grid.size("dp")
@@ -91,8 +93,10 @@ def parallelize(
     setattr(model, ATTRIBUTE, state)
     install_styles(model, arrangement.styles, grid)
     recompute_eagerly(model, recomputed_modules(model, plan))
-    install_eager_hooks(model, state, Gatherer(model, plan.zero))
-    precision.install(model, optimizer, state)
+    state.hooks = CallHooks(model, state, Gatherer(list(model.parameters()), plan.zero, grid))
+    for name, module in model.named_modules():
+        state.hooks.install(name, module)
+    install_stage_hooks(model, state)
     return model, optimizer
 
 

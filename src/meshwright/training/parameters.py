@@ -19,7 +19,9 @@ from meshwright.layout.mesh import Grid
 from meshwright.rules.call import Operand
 from meshwright.tensor import whole
 from meshwright.tensor.aliases import without_repeats
+from meshwright.tensor.differentiable import GradientLayout
 from meshwright.tensor.memory import Memory, Unfilled
+from meshwright.tensor.order import tag_for
 from meshwright.tensor.sharded import ShardedTensor
 from meshwright.tensor.spec import Spec
 from meshwright.training.agreement import check_same_sharing
@@ -99,6 +101,7 @@ def shard_parameters(
         else:
             sharded = _sharded(parameter, layout, grid, device, name)
         sharded._overlaps = name in in_place  # type: ignore[attr-defined]
+        sharded._tag = tag_for(name)  # type: ignore[attr-defined]
         _swap(parameter, sharded, grid)
 
 
@@ -208,10 +211,10 @@ def _swap(parameter: Any, sharded: ShardedTensor, grid: Grid) -> None:
     sharded._is_param = True  # type: ignore[attr-defined]
     torch.utils.swap_tensors(parameter, sharded)
     _torch.forget_gradient_hooks(parameter)
-    vars(parameter).update(attributes)
+    vars(parameter).update(attributes | vars(parameter))
     if can_learn:  # a frozen parameter gets its hooks too, for when it is thawed
         parameter.requires_grad_(True)
-        for hook in before:
+        for hook in (hook for hook in before if not isinstance(hook, GradientLayout)):
             parameter.register_hook(hook)
         for hook in after:
             parameter.register_post_accumulate_grad_hook(hook)

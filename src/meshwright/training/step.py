@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import warnings
 from collections.abc import Callable
@@ -14,6 +15,8 @@ from torch import Tensor, nn
 from meshwright.errors import CaptureError, MeshwrightError
 from meshwright.planner.arrange import evaluating
 from meshwright.planner.batches import call_on_inputs, checked_loss, default_loss
+from meshwright.tensor import order
+from meshwright.tensor.differentiable import lay_out_like
 from meshwright.tensor.nested import tensors_of
 from meshwright.training.adoption import adopt, state_of
 from meshwright.training.agreement import StepCheck
@@ -33,6 +36,8 @@ from meshwright.training.shared_update import shared_layouts
 from meshwright.training.styles import join_batch_chunks
 from meshwright.training.trace import run_traced
 from meshwright.training.update import Update
+
+_numbers = itertools.count()
 
 
 class TrainStep:
@@ -83,6 +88,7 @@ class TrainStep:
         self._loss_fn: Any = loss_fn or state.loss_fn or default_loss
         self._update = Update(model, optimizer, state, clip_norm) if optimizer else None
         self._programs = Programs(model, state, self._update, compile) if static else None
+        self._number = next(_numbers)
         self._check = StepCheck(state.grid, state.device)
         self._program: Program | None = None
 
@@ -124,6 +130,7 @@ class TrainStep:
             return checked_loss(self._loss_fn(model, batch))
 
     def _run(self, task: Task, function: Any, batch: Any, trace: Any = None) -> Any:
+        order.set_watch(None)  # left by a forward pass that got no backward
         adopt(self._model, self._optimizer, self._state, static=self._programs is not None)
         facts = {"the call": task.value, "training mode": str(self._model.training)}
         if task is Task.TRAIN and self._optimizer and self._update:
@@ -160,23 +167,33 @@ class TrainStep:
         graph = {"the model's graph": f"checksum {self._program.digest:08x}"}
         return self._check(batch, facts | graph, family=self._program.family)
 
+    def _forward(self, task: Task, function: Any, batch: Any) -> Any:
+        kind = task, self._number, self._model.training
+        with self._state.hooks.lockstep.forward(kind, batch) as outputs:
+            result = function(self._model, batch)
+            outputs.append(
+                result if task is Task.PREDICT else plain_scalar(result, self._state.grid)
+            )
+        return outputs[0]
+
     def _run_eagerly(self, task: Task, function: Any, batch: Any) -> Any:
         update, state = self._update, self._state
         if task is not Task.TRAIN or update is None:
             with torch.no_grad():
-                result = function(self._model, batch)
-                return result if task is Task.PREDICT else plain_scalar(result, state.grid)
+                return self._forward(task, function, batch)
         update.begin(
             list(
                 dict.fromkeys([*self._model.parameters(), *optimized_parameters(update.optimizer)])
             )
         )
         with torch.enable_grad():
-            loss = plain_scalar(function(self._model, batch), state.grid)
+            loss = self._forward(task, function, batch)
             if not loss.requires_grad:
                 raise MeshwrightError("the loss depends on no parameter that requires grad")
             (loss * state.loss_scale.scale if state.loss_scale else loss).backward()
         with torch.no_grad():
+            for parameter in update.parameters:  # a hook may have assigned one
+                lay_out_like(parameter)
             for phase in update.phases():
                 getattr(update, phase)()
         return loss.detach()

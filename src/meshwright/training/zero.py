@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import copy
 import math
+from collections import Counter
 from typing import Any
 
 import torch
-from torch import nn
 
 from meshwright._torch import in_backward
 from meshwright.comm import world
 from meshwright.comm.buckets import BUCKET_BYTES, fill_buckets
 from meshwright.comm.reshard import Finish, Mover
-from meshwright.layout.mesh import DATA_AXIS
+from meshwright.layout.mesh import DATA_AXIS, Grid
 from meshwright.layout.placement import REPLICATE
 from meshwright.layout.reshard import Step, plan_reshard
+from meshwright.tensor import order
 from meshwright.tensor.memory import Unfilled, ViewRecipe, Watcher, replay
 from meshwright.tensor.sharded import ShardedTensor
 
 _FEWEST_BUCKETS = 8
+_made: Counter[Any] = Counter()
+"""How many gatherers a mesh has had, or how many copies a gatherer."""
 
 
 def _gather_step(parameter: Any) -> Step:
@@ -34,11 +38,13 @@ def _gathered_bytes(parameter: Any) -> int:
 class Gatherer:
     """Levels 1 and 2 keep what they gather until the weights change; level 3 keeps two buckets."""
 
-    def __init__(self, model: nn.Module, level: int) -> None:
-        self.keeps_all = level < 3
-        # Parameters that share their memory are gathered once.
-        parameters: list[Any] = list({p._memory: p for p in model.parameters()}.values())  # type: ignore[attr-defined]
-        cut = [p for p in parameters if p._spec.layout.on(DATA_AXIS) != REPLICATE]
+    def __init__(self, parameters: list[Any], level: int, grid: Grid, tag: int = 0) -> None:
+        self.level, self.keeps_all, self.grid = level, level < 3, grid
+        _made[tag or grid.ranks] += 1
+        self.tag = order.tag_for((tag, grid.ranks, _made[tag or grid.ranks]))
+        order.gatherers[self.tag] = self
+        distinct = {p._memory: p for p in parameters}.values()  # some share their memory
+        cut = [p for p in distinct if p._spec.layout.on(DATA_AXIS) != REPLICATE]
         limit = min(BUCKET_BYTES, sum(map(_gathered_bytes, cut)) // _FEWEST_BUCKETS)
         self.buckets = fill_buckets(
             cut, size=_gathered_bytes, key=lambda p: (p._spec.layout.grid, p.dtype), limit=limit
@@ -54,6 +60,10 @@ class Gatherer:
                 else:
                     memory.watcher = watcher
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Gatherer:
+        parameters = copy.deepcopy([p for members in self.buckets for p in members], memo)
+        return Gatherer(parameters, self.level, self.grid, self.tag)
+
     def gathered(self, index: int, position: int) -> ShardedTensor:
         if index not in self.ready and torch.is_inference_mode_enabled():
             with torch.inference_mode(False):  # what is gathered outlives that mode
@@ -62,23 +72,29 @@ class Gatherer:
             ahead = index - 1 if in_backward() else index + 1
             if not self.keeps_all:
                 self.release(keep=(index, ahead))
-            self._start(index)
-            members = self.buckets[index]
-            self.ready[index] = [
-                ShardedTensor(local, member._spec.fresh(_gather_step(member).target))
-                for member, local in zip(members, self.started.pop(index)(), strict=True)
-            ]
-            self._start(ahead)
+            if watch := order.watch_over(self.grid):
+                watch.vote(order.Need.WEIGHTS, self.tag, index)
+            else:
+                self.serve(index, is_wanted=True)
+                if ahead not in self.started | self.ready and 0 <= ahead < len(self.buckets):
+                    self.started[ahead] = self._start(ahead)
         return self.ready[index][position]
 
-    def _start(self, index: int) -> None:
-        if index in self.started or index in self.ready or not 0 <= index < len(self.buckets):
-            return
+    def serve(self, index: int, is_wanted: bool) -> None:
+        """Gather a bucket, for this rank or only for the others."""
+        shards = (self.started.pop(index, None) or self._start(index))()
+        if is_wanted or self.keeps_all:
+            self.ready[index] = [
+                ShardedTensor(local, member._spec.fresh(_gather_step(member).target))
+                for member, local in zip(self.buckets[index], shards, strict=True)
+            ]
+
+    def _start(self, index: int) -> Finish:
         members = self.buckets[index]
         key = (index, members[0].dtype, members[0].device)
         if key not in self.movers:
             self.movers[key] = Mover([_gather_step(m) for m in members], world.rank(), *key[1:])
-        self.started[index] = self.movers[key].start([member._local for member in members])
+        return self.movers[key].start([member._local for member in members])
 
     def release(self, keep: tuple[int, ...] = ()) -> None:
         for index in [index for index in self.started if index not in keep]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
@@ -13,13 +14,28 @@ from meshwright.errors import CommunicationError, MeshwrightError
 
 
 def shared_parameters(module: nn.Module) -> dict[str, Tensor]:
-    ignored = names_ignored_by_ddp(module)
-    return {name: tensor for name, tensor in module.named_parameters() if name not in ignored}
+    return _by_name(module, module.named_parameters(remove_duplicate=False))
 
 
 def shared_buffers(module: nn.Module) -> dict[str, Tensor]:
-    ignored = names_ignored_by_ddp(module)
-    return {name: tensor for name, tensor in module.named_buffers() if name not in ignored}
+    return _by_name(module, module.named_buffers(remove_duplicate=False))
+
+
+def _by_name(module: nn.Module, named: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+    """Sorted, since modules that were made from a set lie in another order on each rank."""
+    tensors, ignored = dict(named), names_ignored_by_ddp(module)
+    taken = {id(tensors[name]) for name in ignored & tensors.keys()}
+    shared = {}
+    for name in sorted(tensors, key=_place):
+        if id(tensors[name]) not in taken:
+            taken.add(id(tensors[name]))
+            shared[name] = tensors[name]
+    return shared
+
+
+def _place(name: str) -> tuple[str, bool, str]:
+    owner, _, own = name.rpartition(".")
+    return owner, own != "weight", own
 
 
 def check_plain(tensors: dict[str, Tensor]) -> None:
