@@ -183,15 +183,6 @@ def own_modules(module: torch.nn.Module) -> Any:
     return module._modules.values()
 
 
-def module_hooks(module: torch.nn.Module) -> list[Any]:
-    return [
-        *module._forward_pre_hooks.values(),
-        *module._forward_hooks.values(),
-        *module._backward_hooks.values(),
-        *module._backward_pre_hooks.values(),
-    ]
-
-
 def allow_foreach(kind: Any) -> None:
     """Let stock optimizers pick their foreach kernels for a tensor subclass, as for DTensor."""
     from torch.optim.optimizer import _foreach_supported_types
@@ -385,3 +376,42 @@ def count_collectives(ranks: tuple[int, ...]) -> int:
 
 def in_forward_mode() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
+
+
+MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+GRADIENT_HOOKS = vars(torch._C.TensorBase)["_backward_hooks"]
+_MODULE_LOOKUPS = (torch.nn.Module.__getattr__.__code__, torch.nn.Module.__setattr__.__code__)
+
+
+def python_reach(module: str, code: Any) -> int:
+    """What torch's Python code can read of the user's: 0 nothing, 1 arguments, 2 globals too."""
+    if module.startswith("torch.nn."):
+        return 0 if code in _MODULE_LOOKUPS else 2
+    return 0 if module.startswith(("torch._", "torch.fx")) and module != "torch._tensor" else 1
+
+
+def generator_identity(generator: torch.Generator) -> int:
+    """The dispatcher hands on a new Python object for the same generator."""
+    return generator._cdata  # type: ignore[attr-defined]
+
+
+def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """`swap_tensors`, for a tensor to which a fake mode may still refer weakly."""
+    torch._C._swap_tensor_impl(tensor, other)
+    tensor.__class__, other.__class__ = other.__class__, tensor.__class__
+    tensor.__dict__, other.__dict__ = other.__dict__, tensor.__dict__
+
+
+def ambient_settings(device: str) -> tuple[Any, ...]:
+    """The state in C++ that decides which ops a model's Python calls."""
+    return (
+        torch.is_autocast_enabled(device),
+        torch.get_autocast_dtype(device),
+        torch.get_default_dtype(),
+        torch.are_deterministic_algorithms_enabled(),
+        torch._C._get_flash_sdp_enabled(),
+        torch._C._get_mem_efficient_sdp_enabled(),
+        torch._C._get_cudnn_sdp_enabled(),
+        torch._C._len_torch_function_stack(),
+    )

@@ -3,32 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-import random
-import sysconfig
-import traceback
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import partial
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import numpy
 import torch
 from torch import Tensor, nn
 
 from meshwright import _torch
-from meshwright.errors import CaptureError, MeshwrightError
-from meshwright.graph.attributes import (
-    SCALARS,
-    Assignment,
-    assignments,
-    attributes_of,
-    fixed,
-    standing_in,
-)
-from meshwright.graph.ir import Graph, ModuleCall, Role, Sink, Source, Value
+from meshwright.errors import CaptureError, InexactError, MeshwrightError
+from meshwright.graph.failures import PLAN_BY_HAND, RUN_EAGERLY, explained, stops_capture
+from meshwright.graph.ir import Graph, ModuleCall, Node, Role, Source, Value
+from meshwright.graph.outputs import Key, collect_kept, collect_outputs, empty_out
 from meshwright.graph.recorder import Recorder, active_recorder
 from meshwright.graph.sizes import Domain
+from meshwright.graph.state.effects import Effects
+from meshwright.graph.state.journal import Journal
+from meshwright.graph.state.native import SCALARS
+from meshwright.graph.state.places import Line
+from meshwright.graph.state.stand_ins import Purpose, StandIns
+from meshwright.graph.state.tracer import Tracer
 from meshwright.rules.call import bind, written_arguments
 from meshwright.tensor.differentiable import GradientLayout
 from meshwright.tensor.nested import map_nested, replacing_tensors, tensors_of
@@ -38,17 +32,22 @@ Part = Callable[[Any], tuple[Any, float]]
 """Takes one microbatch out of the batch, and gives its weight in the loss."""
 
 _CAPTURE_SEED = 0x6D657368
-_RUN_EAGERLY = "Run it eagerly with TrainStep(static=False)."
-_PLAN_BY_HAND = f"Write Plan's tensor and split by hand. {_RUN_EAGERLY}"
+_SHARDED_FIELDS = ("_spec", "_local", "_memory")
 
 
 @dataclass
 class Captured:
     graph: Graph
-    results: Any = None
+    results: Any
     """What the function returned, with an empty tensor in the place of each tensor."""
-    assignments: list[Assignment] = field(default_factory=list)
-    """Scalar attributes that running the model sets."""
+    tensors: dict[tuple[Source, Any], Tensor]
+    """The graph's inputs, other than the batch."""
+    constants: list[int]
+    """The externals that the step's Python made itself."""
+    effects: Effects
+    kept: list[tuple[Key, Tensor]]
+    """Tensors that the step's Python has kept, still empty, and the outputs that fill them."""
+    lines: dict[Node, Line]
 
 
 def capture(
@@ -57,6 +56,9 @@ def capture(
     batch: Any,
     device: torch.device,
     *,
+    purpose: Purpose = Purpose.PLAN,
+    roots: Sequence[Any] = (),
+    parameters: Mapping[str, Tensor] | None = None,
     backward: bool = False,
     parts: Sequence[Part] = (),
     scale: Tensor | None = None,
@@ -65,13 +67,16 @@ def capture(
 ) -> Captured:
     """Record `function(model, batch)`. With `backward` it must return the loss.
 
+    `roots` are the user's objects that `function` calls. `parameters` default to the model's.
     With `parts`, the loss is the weighted sum of theirs. `scale` multiplies it for backward.
     With `real`, the model's plain tensors are used as they are, so that a branch on values is
     followed instead of refused. With `domain`, the batch has that one's symbolic shapes.
     """
     options: Any = {"allow_non_fake_inputs": True, "shape_env": domain and domain.environment}
     recorder = Recorder(None if real else _torch.FakeTensorMode(**options))
-    captured = Captured(recorder.graph)
+    weights = parameters or dict(model.named_parameters())
+    tensors: dict[tuple[Source, Any], Tensor] = {(Source.PARAMETER, n): weights[n] for n in weights}
+    tensors |= {(Source.BUFFER, name): buffer for name, buffer in model.named_buffers()}
 
     def stand_in(source: Source, key: Any, tensor: Tensor) -> Tensor:
         if not real:
@@ -81,48 +86,81 @@ def capture(
             made = tensor.detach() if source is Source.PARAMETER else tensor.clone()
         if source is Source.PARAMETER:
             made = nn.Parameter(made, tensor.requires_grad)
+            for hook in _torch.gradient_hooks(tensor)[0] if tensor.requires_grad else ():
+                if not isinstance(hook, GradientLayout):
+                    made.register_hook(hook)
+        own = {name: item for name, item in vars(tensor).items() if name not in _SHARDED_FIELDS}
+        vars(made).update(own | vars(made))
         is_sharded = source is not Source.BUFFER or hasattr(tensor, "_spec")
         recorder.add_input(source, key, made, is_sharded)
         return made
 
-    parameters = {name: stand_in(Source.PARAMETER, name, p) for name, p in model.named_parameters()}
-    buffers = {name: stand_in(Source.BUFFER, name, b) for name, b in model.named_buffers()}
-    tensors = [stand_in(Source.BATCH, index, t) for index, t in enumerate(tensors_of(batch))]
-    for name, parameter in model.named_parameters():
-        for hook in _torch.gradient_hooks(parameter)[0] if parameter.requires_grad else ():
-            if not isinstance(hook, GradientLayout):
-                parameters[name].register_hook(hook)
-    stand_ins = {id(p): parameters[name] for name, p in model.named_parameters()}
-    stand_ins |= {id(b): buffers[name] for name, b in model.named_buffers()}
-    with (
-        _explained(_PLAN_BY_HAND if real else _RUN_EAGERLY),
-        _UndoWrites(model, recorder.graph) if real else contextlib.nullcontext(),
-        standing_in(model, stand_ins),
-        _tracking_modules(model, recorder),
-        _recording(recorder),
-        torch.set_grad_enabled(backward),
-    ):
-        batch, before = replacing_tensors(batch, tensors), attributes_of(model)
-        if backward:
-            result = _differentiate(
-                recorder, lambda part: function(model, part), batch, parts, scale
-            )
-        else:
-            result = _weighted(recorder, lambda part: function(model, part), batch, parts)
-        _collect_outputs(recorder, model, parameters, result)
-        captured.results = map_nested(result, _placeholder)
-        if not real:
-            run_again = partial(function, model, batch)
-            captured.assignments = assignments(model, before, recorder, run_again)
-    recorder.graph.prune()
-    return captured
+    stand_ins = {key: stand_in(*key, tensor) for key, tensor in tensors.items()}
+    attributes = {key: [*map(id, vars(tensor).values())] for key, tensor in stand_ins.items()}
+    journal = Journal(StandIns([(tensors[key], stand_ins[key]) for key in tensors], purpose))
+    observer = _Observer(model, recorder)
+    tracer = recorder.tracer = Tracer(journal, observer)
+
+    def run() -> Any:
+        given = [stand_in(Source.BATCH, index, t) for index, t in enumerate(tensors_of(batch))]
+        call = lambda part: function(model, part)
+        with (
+            _UndoWrites(weights, recorder) if real else contextlib.nullcontext(),
+            _recording(recorder),
+            torch.set_grad_enabled(backward),
+        ):
+            journal.add_roots(model, weights.values(), [function, *roots])
+            with observer.raising_failures(), tracer.tracing():
+                if backward:
+                    result = _differentiate(
+                        recorder, call, replacing_tensors(batch, given), parts, scale
+                    )
+                else:
+                    result = _weighted(recorder, call, replacing_tensors(batch, given), parts)
+            collect_outputs(recorder, journal, tensors, stand_ins, result)
+            return map_nested(result, _placeholder)
+
+    with explained(PLAN_BY_HAND if real else RUN_EAGERLY), contextlib.ExitStack() as unless_kept:
+        try:
+            results = run()
+        except InexactError as error:  # the caller would try again
+            if purpose is Purpose.STEP and journal.has_advanced_iterators:
+                raise CaptureError(str(error)) from error
+            raise
+        finally:
+            effects = Effects(journal)
+            unless_kept.callback(effects.undo)
+        kept = []
+        if purpose is not Purpose.PLAN:
+            for key, tensor in stand_ins.items():
+                if [*map(id, vars(tensor).values())] != attributes[key]:
+                    raise CaptureError(f"it sets an attribute on the tensor {key[1]}")
+            kept = collect_kept(recorder, journal, effects, model)
+        constants = list(recorder.constants)
+        recorder.constants.clear()
+        order = recorder.release()
+        if purpose is Purpose.STEP:
+            empty_out(sorted((tensor for _, tensor in kept), key=lambda t: -order[id(t)]))
+            unless_kept.pop_all()
+    graph = recorder.graph
+    graph.prune()
+    used = {*graph.users(), *graph.outputs.values()}
+    graph.inputs = {
+        k: v for k, v in graph.inputs.items() if k[0] is not Source.EXTERNAL or v in used
+    }
+    externals = graph.sources(Source.EXTERNAL)
+    tensors |= {(Source.EXTERNAL, index): recorder.externals[index] for index in externals}
+    constants = [index for index in constants if index in externals]
+    return Captured(graph, results, tensors, constants, effects, kept, recorder.lines)
 
 
 def _placeholder(path: Any, leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
         with _torch.outside_tracing():
             return torch.empty(0)
-    leaf = fixed(leaf)
+    # Making a symbolic number plain adds a guard on its value.
+    plain = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}.get(type(leaf))
+    leaf = plain(leaf) if plain else leaf
     return leaf if isinstance(leaf, SCALARS) else None  # an object could hide fake tensors
 
 
@@ -150,15 +188,19 @@ def _differentiate(
 
         return note
 
-    def backward(loss: Tensor) -> None:
-        if not loss.requires_grad:
-            raise MeshwrightError("the loss depends on no parameter that requires grad")
-        loss = loss if scale is None else loss * scale
+    def add_hints() -> None:
         for tensor in recorder.grad_candidates:
             # A hook on a changed view crashes autograd.
             if tensor.requires_grad and tensor.ndim and not _torch.is_changed_view(tensor):
                 tensor.register_hook(hint(recorder.value_of(tensor)))
         recorder.grad_candidates.clear()
+
+    def backward(loss: Tensor) -> None:
+        if not loss.requires_grad:
+            raise MeshwrightError("the loss depends on no parameter that requires grad")
+        loss = loss if scale is None else loss * scale
+        assert recorder.tracer is not None
+        recorder.tracer.untraced(add_hints)
         recorder.start_backward()
         # Not ones_like: the seed must not wait for the loss of all microbatches.
         seed = torch.ones(loss.shape, dtype=loss.dtype, device=loss.device)
@@ -171,30 +213,9 @@ def _differentiate(
     return _weighted(recorder, run, batch, parts, backward)
 
 
-def _collect_outputs(recorder: Recorder, model: nn.Module, parameters: Any, result: Any) -> None:
-    graph = recorder.graph
-    for index, tensor in enumerate(tensors_of(result)):
-        graph.outputs[Sink.RESULT, index] = recorder.value_of(tensor)
-    if not recorder.fake_mode:
-        return  # such a graph is only planned from
-    for name, parameter in parameters.items():
-        if recorder.value_of(parameter) is not graph.inputs[Source.PARAMETER, name]:
-            raise CaptureError(f"it changes the parameter {name} during forward")
-        if parameter.grad is not None:
-            graph.outputs[Sink.GRADIENT, name] = recorder.value_of(parameter.grad)
-    for name, buffer in model.named_buffers():
-        before, after = graph.inputs.get((Source.BUFFER, name)), recorder.value_of(buffer)
-        if before is not None and after is not before:
-            graph.outputs[Sink.BUFFER, name] = after
-    for index, before in graph.sources(Source.EXTERNAL).items():
-        if recorder.value_of(recorder.external(index)) is not before:
-            raise CaptureError("it changes a tensor that is no buffer: use register_buffer")
-
-
 @contextlib.contextmanager
 def _recording(recorder: Recorder) -> Iterator[None]:
     token = active_recorder.set(recorder)
-    python_state, numpy_state = random.getstate(), repr(numpy.random.get_state())
     with contextlib.ExitStack() as stack:
         stack.callback(active_recorder.reset, token)
         stack.enter_context(torch.random.fork_rng([]))
@@ -205,24 +226,22 @@ def _recording(recorder: Recorder) -> Iterator[None]:
             stack.enter_context(recorder.fake_mode)
         with recorder:
             yield
-        reseeded = torch.default_generator.initial_seed() != _CAPTURE_SEED
-    drew = python_state != random.getstate() or numpy_state != repr(numpy.random.get_state())
-    if recorder.fake_mode and (drew or reseeded):
-        raise CaptureError("it sets the seed, or draws from Python's or NumPy's generator")
+        if recorder.fake_mode and torch.default_generator.initial_seed() != _CAPTURE_SEED:
+            raise CaptureError("it sets PyTorch's seed")
 
 
 class _UndoWrites(_torch.DispatchMode):
     """On real tensors, a run must leave the weights and the tensors from outside as they were."""
 
-    def __init__(self, model: nn.Module, graph: Graph) -> None:
+    def __init__(self, weights: Mapping[str, Tensor], recorder: Recorder) -> None:
         super().__init__()
-        self.weights, self.graph = list(model.parameters()), graph
+        self.weights, self.recorder = weights.values(), recorder
         self.saved: list[tuple[Tensor, Tensor]] = []
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for name in written_arguments(op):
             for target in tensors_of(bind(op, args, kwargs or {})[name]):
-                kept = (*self.weights, *self.graph.externals)
+                kept = (*self.weights, *self.recorder.externals)
                 if any(_torch.shares_memory(target, tensor) for tensor in kept):
                     self.saved.append((target, target.clone()))
         return op(*args, **(kwargs or {}))
@@ -234,60 +253,40 @@ class _UndoWrites(_torch.DispatchMode):
                 target.copy_(values)
 
 
-@contextlib.contextmanager
-def _tracking_modules(model: nn.Module, recorder: Recorder) -> Iterator[None]:
-    begins: list[int] = []
+class _Observer:
+    """Tells the recorder which module is running, and remembers failures that the model catches."""
 
-    def track(name: str, module: nn.Module) -> list[Any]:
-        def enter(*_: Any) -> None:
-            recorder.modules.append(name)
-            begins.append(recorder.position)
+    def __init__(self, model: nn.Module, recorder: Recorder) -> None:
+        self.names = {id(module): name for name, module in model.named_modules()}
+        self.recorder, self.begins = recorder, list[int]()
+        self.failure: BaseException | None = None
 
-        def leave(_: Any, args: Any, output: Any) -> None:
-            begin = begins.pop()
-            if recorder.role is Role.FORWARD and not recorder.microbatch:
-                outputs = [recorder.value_of(tensor) for tensor in tensors_of(output)]
-                recorder.graph.calls.append(ModuleCall(name, begin, recorder.position, outputs))
-            recorder.modules.pop()
+    def module_entered(self, module: Any) -> None:
+        if id(module) in self.names:
+            self.recorder.modules.append(self.names[id(module)])
+            self.begins.append(self.recorder.position)
 
-        return [
-            module.register_forward_pre_hook(enter, prepend=True),
-            module.register_forward_hook(leave, always_call=True),
-        ]
+    def module_left(self, module: Any, output: Any) -> None:
+        if id(module) not in self.names:
+            return
+        recorder, begin = self.recorder, self.begins.pop()
+        if recorder.role is Role.FORWARD and not recorder.microbatch:
+            outputs = [recorder.value_of(tensor) for tensor in tensors_of(output)]
+            call = ModuleCall(self.names[id(module)], begin, recorder.position, outputs)
+            recorder.graph.calls.append(call)
+        recorder.modules.pop()
 
-    handles = [handle for name, module in model.named_modules() for handle in track(name, module)]
-    try:
-        yield
-    finally:
-        for handle in handles:
-            handle.remove()
+    def raised(self, error: BaseException) -> None:
+        if self.failure is None and stops_capture(error):
+            self.failure = error
 
-
-@contextlib.contextmanager
-def _explained(advice: str) -> Iterator[None]:
-    """Turn what stops a capture into an error that shows the line of model code."""
-    try:
-        yield
-    except (CaptureError, *_torch.CAPTURE_FAILURES, RuntimeError) as error:
-        if isinstance(error, _torch.CAPTURE_FAILURES):
-            cause = "what it does depends on the values in a tensor"
-        elif isinstance(error, CaptureError):
-            cause = str(error)
-        elif "subclass" in str(error) or "FakeTensor" in str(error):
-            cause = "it reads the values in a tensor"
-        else:
-            raise
-        raise CaptureError(
-            f"the model cannot be captured as a static program: {cause}{_model_line(error)}\n"
-            f"{advice}"
-        ) from error
-
-
-def _model_line(error: BaseException) -> str:
-    libraries = (Path(torch.__file__).parent, Path(__file__).parents[1])
-    standard = Path(sysconfig.get_path("stdlib"))
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        path = Path(frame.filename)
-        if path.parent != standard and not any(map(path.is_relative_to, libraries)):
-            return f'\n  File "{path}", line {frame.lineno}, in {frame.name}\n    {frame.line}'
-    return "."
+    @contextlib.contextmanager
+    def raising_failures(self) -> Iterator[None]:
+        """An `except` in the model must not take a path that real tensors would not take."""
+        try:
+            yield
+        except Exception:
+            if self.failure is None:
+                raise
+        if self.failure is not None:
+            raise self.failure

@@ -50,13 +50,18 @@ class Source(Enum):
     BUFFER = "buffer"
     BATCH = "batch"
     EXTERNAL = "external"
-    """Any other tensor that the model read. The graph keeps a reference to it."""
+    """Any other tensor that the model read."""
+    NUMBER = "number"
+    """A Python number that changes from step to step."""
 
 
 class Sink(Enum):
     RESULT = "result"
     GRADIENT = "gradient"
     BUFFER = "buffer"
+    """The new value of a buffer, by name, or of an external tensor, by number."""
+    KEPT = "kept"
+    """A tensor that the model's Python keeps, made whole on every rank."""
 
 
 @dataclass(eq=False)
@@ -169,7 +174,6 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     outputs: dict[tuple[Sink, Any], Value] = field(default_factory=dict)
     calls: list[ModuleCall] = field(default_factory=list)
-    externals: list[torch.Tensor] = field(default_factory=list)
 
     def sources(self, kind: Source) -> dict[Any, Value]:
         return {key: value for (source, key), value in self.inputs.items() if source is kind}

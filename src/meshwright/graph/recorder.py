@@ -14,6 +14,8 @@ from meshwright import _torch
 from meshwright.errors import CaptureError
 from meshwright.graph.aliasing import Alias, functional_twin
 from meshwright.graph.ir import Graph, Node, Role, Source, Value
+from meshwright.graph.state.places import CUT_OFF, Line
+from meshwright.graph.state.tracer import Tracer
 from meshwright.rules.attention import check_dropout
 from meshwright.rules.call import bind, leaves, map_leaves, written_arguments
 from meshwright.rules.table import rewrite_for
@@ -44,13 +46,21 @@ class Recorder(_torch.DispatchMode):
     def __init__(self, fake_mode: Any) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.graph, self.fake_mode = Graph(), fake_mode
+        self.tracer: Tracer | None = None
+        self.externals: list[Tensor] = []
+        self.constants: dict[int, Tensor] = {}
+        """By number, the stand-ins of those externals that the step itself has made."""
+        self.lasting: set[Alias] = set()
+        """Of the tensors that outlive the step."""
+        self.generators: list[torch.Generator] = []
+        self.lines: dict[Node, Line] = {}
         self.role, self.modules = Role.FORWARD, [""]
         self.microbatch: int | None = None
         self.position = 0
         self._aliases: dict[int, tuple[Tensor, Alias]] = {}
         self._storages: dict[int, Any] = {}
-        self._fakes: dict[int, Tensor] = {}
-        self._derived: set[Value] = set()
+        self._fakes: dict[int, tuple[Tensor, Tensor]] = {}
+        self.derived: set[Value] = set()
         """What would be a sharded tensor in eager mode."""
         self._numbers: list[int] = []
         self._origins: list[tuple[int, str]] = []
@@ -60,9 +70,11 @@ class Recorder(_torch.DispatchMode):
 
     def add_input(self, source: Source, key: Any, tensor: Tensor, derived: bool) -> Value:
         value = self.graph.inputs[source, key] = Value.of(tensor)
-        self._remember(tensor, Alias(value))
+        self._remember(tensor, alias := Alias(value))
+        if source is not Source.BATCH:
+            self.lasting.add(alias)
         if derived:
-            self._derived.add(value)
+            self.derived.add(value)
         return value
 
     def stand_in(
@@ -74,14 +86,17 @@ class Recorder(_torch.DispatchMode):
             )
 
     def value_of(self, tensor: Tensor) -> Value:
-        return self._alias(self._known(tensor)).read(self._emit)
+        return self.alias_of(tensor).read(self._emit)
 
-    def has_read(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._fakes
+    def alias_of(self, tensor: Tensor) -> Alias:
+        return self._alias(self._known(tensor))
 
-    def external(self, index: int) -> Tensor:
-        """The stand-in of a tensor that came from outside."""
-        return self._known(self.graph.externals[index])
+    def release(self) -> dict[int, int]:
+        """Let go of all stand-ins. Returns, by their ids, the order in which they were made."""
+        order = {key: number for number, key in enumerate(self._aliases)}
+        for held in (self._aliases, self._storages, self._fakes, self.grad_candidates):
+            held.clear()
+        return order
 
     def start_backward(self) -> None:
         self.role, self._serving = Role.BACKWARD, (self.position - 1, "")
@@ -98,36 +113,85 @@ class Recorder(_torch.DispatchMode):
         return self._aliases[id(tensor)][1]
 
     def _known(self, tensor: Tensor) -> Tensor:
+        tensor = self.tracer.journal.stand_ins.of(tensor) if self.tracer else tensor
         if id(tensor) in self._aliases:
             return tensor
         if id(tensor) not in self._fakes:
             if isinstance(tensor, _torch.FakeTensor):
                 raise CaptureError("it uses a tensor that an earlier capture left behind")
-            if tensor.requires_grad and torch.is_grad_enabled() and self.fake_mode:
+            fake = self.stand_in(tensor) if self.fake_mode else tensor
+            self._fakes[id(tensor)] = tensor, fake
+            self.add_input(Source.EXTERNAL, len(self.externals), fake, hasattr(tensor, "_spec"))
+            self.externals.append(tensor)
+        return self._fakes[id(tensor)][1]
+
+    def _is_real(self, tensor: Tensor) -> bool:
+        return bool(self.fake_mode) and not isinstance(tensor, _torch.FakeTensor)
+
+    def _check_gradients(self, args: Any, kwargs: Any) -> None:
+        for tensor in filter(self._is_real, leaves(Tensor, args, kwargs)):
+            tie = vars(tensor).get(CUT_OFF)
+            if tie == "memory" or (tie == "graph" and torch.is_grad_enabled()):
                 raise CaptureError(
-                    f"it uses a tensor of shape {list(tensor.shape)} that requires grad but is no "
-                    "parameter of the model, or was kept outside it, so it would get no gradient"
+                    f"it uses a tensor from an earlier step that is tied to that step's {tie}: "
+                    "keep tensor.detach().clone() instead"
                 )
-            fake = self._fakes[id(tensor)] = self.stand_in(tensor) if self.fake_mode else tensor
-            is_sharded = hasattr(tensor, "_spec")
-            self.add_input(Source.EXTERNAL, len(self.graph.externals), fake, is_sharded)
-            self.graph.externals.append(tensor)
-        return self._fakes[id(tensor)]
+            if tensor.requires_grad and torch.is_grad_enabled():
+                raise CaptureError(
+                    f"it uses a tensor of shape {list(tensor.shape)} that requires grad but would "
+                    "get none. If it is to learn, put it in the model or the optimizer, and read "
+                    "it from there; if not, detach it"
+                )
+
+    def _detached(self, tensor: Tensor) -> Tensor:
+        """It stays real, since `numpy()` detaches a tensor and then reads its memory."""
+        fake = self._known(tensor)
+        with _torch.outside_tracing():
+            detached = tensor.detach()
+        if vars(tensor).get(CUT_OFF) == "memory":
+            vars(detached)[CUT_OFF] = "memory"
+        self._fakes[id(detached)] = detached, fake
+        return detached
+
+    def _draw_now(self, op: Any, args: Any, kwargs: Any) -> Tensor:
+        """Python makes or seeds this generator in the step, so a later draw would be another."""
+        if any(True for _ in leaves(Tensor, args, kwargs)):
+            raise CaptureError(f"{op} draws from a generator that is made or seeded in the step")
+        with _torch.outside_tracing():
+            drawn = op(*args, **kwargs)
+        return self._constant(drawn)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs = kwargs or {}
+        if self.tracer:
+            return self.tracer.untraced(self._dispatch, op, args, kwargs or {})
+        return self._dispatch(op, args, kwargs or {})
+
+    def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
         if not isinstance(op, _torch.OpOverload):
             raise CaptureError(f"it calls {op}, which holds a graph of its own")
         if op.namespace in ("prim", "profiler"):
             return op(*args, **kwargs)
         if op is aten.lift_fresh.default and self.fake_mode:
             return self._constant(args[0])
+        if op.namespace in ("c10d", "_c10d_functional"):
+            raise CaptureError(
+                "it calls a collective of its own. Every tensor stands for the whole batch's "
+                "already, so leave the collective out"
+            )
+        if op is aten.detach.default and self._is_real(args[0]):
+            return self._detached(args[0])
+        if op is not aten.detach.default:
+            self._check_gradients(args, kwargs)
         args, kwargs = map_leaves(Tensor, self._known, args, kwargs)
         if (function := rewrite_for(op)) and self._should_rewrite(op, args, kwargs):
             with self:
                 returned = function(op, bind(op, args, kwargs))
             if returned is not NotImplemented:
                 return returned
+        if (generator := kwargs.get("generator")) and self.tracer and self.fake_mode:
+            if not self.tracer.journal.draws_undisturbed(generator):
+                return self._draw_now(op, args, kwargs)
+            self.generators.append(generator)
         value_args, value_kwargs = map_leaves(Tensor, self.value_of, args, kwargs)
         if _torch.op_name(op).startswith("as_strided") and not _keeps_elements(*args[:4]):
             raise CaptureError(f"{op} depends on how a tensor lies in memory")
@@ -139,14 +203,20 @@ class Recorder(_torch.DispatchMode):
 
     def _constant(self, tensor: Tensor) -> Tensor:
         """`torch.tensor(...)`: the fake remembers small values, so that they can be read."""
-        fake = aten.lift_fresh.default(tensor)
-        self._remember(fake, Alias(self.value_of(tensor)))
+        with _torch.outside_tracing():
+            copy = tensor.clone()  # it may share the memory of an array
+        fake = self.constants[len(self.externals)] = aten.lift_fresh.default(copy)
+        value = self.value_of(copy)
+        if tensor.untyped_storage().resizable():
+            self._remember(fake, Alias(value))
+        else:  # a write shows as one to the external, and is refused
+            self._remember(fake, self.alias_of(copy))
         return fake
 
     def _should_rewrite(self, op: Any, args: Any, kwargs: Any) -> bool:
         """Random ops on plain tensors keep PyTorch's own stream, as they do in eager mode."""
         return torch.Tag.nondeterministic_seeded not in op.tags or any(
-            self.value_of(tensor) in self._derived for tensor in leaves(Tensor, args, kwargs)
+            self.value_of(tensor) in self.derived for tensor in leaves(Tensor, args, kwargs)
         )
 
     def _record(self, op: Any, args: Any, kwargs: Any, values: Any, tensors: list[Any]) -> None:
@@ -185,8 +255,8 @@ class Recorder(_torch.DispatchMode):
             if value.shape != model.shape:
                 wide = value.twin(shape=model.shape)
                 (value,) = self._emit(aten.expand.default, (value, list(model.shape)), {}, [wide])
-            if self.value_of(target) in self._derived:
-                self._derived.add(value)
+            if self.value_of(target) in self.derived:
+                self.derived.add(value)
         else:
             rest = {name: arg for name, arg in values[1].items() if name != written}
             dtypes = {tensor.dtype for tensor in leaves(Tensor, args, kwargs)}
@@ -208,7 +278,7 @@ class Recorder(_torch.DispatchMode):
         node = Node(
             op, tuple(args), kwargs, results, self.role, module, 0, position, self.microbatch
         )
-        is_derived = not self._derived.isdisjoint(node.operands)
+        is_derived = not self.derived.isdisjoint(node.operands)
         if node.draws and self.fake_mode:
             if is_derived:
                 raise CaptureError(f"the random op {op} has no form that is the same on every mesh")
@@ -218,8 +288,10 @@ class Recorder(_torch.DispatchMode):
             if self._draws.setdefault(token, node.made) is not node.made:
                 return self._draws[token]
         if is_derived:
-            self._derived.update(node.made)
+            self.derived.update(node.made)
         self.graph.nodes.append(node)
+        if self.tracer:
+            self.lines[node] = self.tracer.line
         return results
 
     def _place(self) -> tuple[int, str]:

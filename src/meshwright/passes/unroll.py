@@ -65,7 +65,7 @@ class _Unroller:
         self.graph, self.timing, self.schedule = graph, timing, schedule
         self.here, self.regathers = here, zero == 3
         self.grids = [mesh.stage(rank) for rank in range(max(schedule.stage_ranks) + 1)]
-        self.program = Graph(externals=graph.externals)
+        self.program = Graph()
         self.made: dict[tuple[Value, Hashable], Value] = {}
         self.totals: dict[Value, Value] = {}
         self.block: Hashable = None

@@ -129,12 +129,13 @@ def sketch(model: nn.Module, example: Any, loss_fn: Any, device: torch.device) -
 
     def record(batch: Any, real: bool = False) -> Graph:
         try:
-            return capture(model, forward, batch, device, real=real).graph
+            return capture(model, forward, batch, device, roots=[loss_fn], real=real).graph
         except RuntimeError as error:
             if "require grad" not in str(error):
                 raise
         # The model differentiates in its forward, as a gradient penalty does.
-        return capture(model, torch.enable_grad()(forward), batch, device, real=real).graph
+        forward_with_grad = torch.enable_grad()(forward)
+        return capture(model, forward_with_grad, batch, device, roots=[loss_fn], real=real).graph
 
     example = map_tensors(example, full_of)
     token = native_dropout_allowed.set(True)

@@ -20,6 +20,7 @@ from meshwright.tensor.parallel_model import ATTRIBUTE, LossScale, Parallel, par
 from meshwright.tensor.sharded import ShardedTensor
 from meshwright.training import agreement, precision
 from meshwright.training.calls import CallHooks
+from meshwright.training.consensus import first_ranks_graph
 from meshwright.training.eager import install_stage_hooks, takes_local_inputs
 from meshwright.training.parameters import (
     check_swappable,
@@ -67,7 +68,7 @@ def parallelize(
         if example is None or is_data_only or is_chunked:
             return None
         try:
-            return sketch(model, example, loss_fn, device)
+            return first_ranks_graph(sketch(model, example, loss_fn, device), grid, device)
         except CaptureError:
             if needs_graph(grid, plan):
                 raise

@@ -6,18 +6,23 @@ few such shapes then make a `Family`, which is resized to each of the others.
 
 from __future__ import annotations
 
+import copy
 import itertools
 import logging
 import random
 import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from meshwright.graph.ir import Graph
+import torch
+
+from meshwright.graph.ir import Graph, Source
 from meshwright.graph.sizes import Domain, Pattern, Point, Shapes
+from meshwright.graph.state.guards import Guards
+from meshwright.graph.state.journal import Reason
 from meshwright.passes.interpolate import Interpolation, Site, UnlikeError, are_independent
-from meshwright.training.program import Program
+from meshwright.training.recording import Compiled, Recording
 
 _SHAPES_TO_GENERALIZE = 3
 _MOST_DOMAINS, _MOST_FAMILIES, _MOST_FAILURES = 4, 16, 4
@@ -30,8 +35,8 @@ _log = logging.getLogger("meshwright")
 class Builder(NamedTuple):
     """How to capture and compile the step that is being asked for, on other shapes."""
 
-    trace: Callable[[Domain], Graph]
-    compile: Callable[[Shapes], Program]
+    trace: Callable[[Domain], tuple[Graph, Guards]]
+    compile: Callable[[Shapes], Recording]
     periods: Callable[[Pattern], list[Point]]
     """To try in turn: for each symbol, the step in which its cuts grow evenly."""
 
@@ -40,7 +45,10 @@ class Family:
     def __init__(self, domain: Domain, near: Point, period: Point, builder: Builder) -> None:
         self.domain, self._near, self._period = domain, near, period
         points = _samples(domain, near, period)
-        programs = [builder.compile(domain.pattern.shapes(point)) for point in points]
+        self._first, *others = [builder.compile(domain.pattern.shapes(point)) for point in points]
+        if not all(_same_constants(self._first, other) for other in others):
+            raise UnlikeError
+        programs = [sample.compiled.program for sample in (self._first, *others)]
         self._resize = programs[0].resizer(programs, Interpolation(points, domain.powers))
         self._identity = zlib.crc32(repr((domain.pattern, points)).encode()) + 1
 
@@ -48,26 +56,35 @@ class Family:
         steps = zip(point, self._near, self._period, strict=True)
         return all((size - near) % period == 0 for size, near, period in steps)
 
-    def at(self, point: Point) -> Program | None:
+    def at(self, point: Point) -> Recording | None:
         try:
             program = self._resize(Site(point, self.domain.powers))
         except UnlikeError:
             return None
         program.family = self._identity
-        return program
+        resized = copy.copy(self._first)
+        resized.compiled = Compiled(program)
+        return resized
 
 
 class Resizing:
     """The families of one step of a model, for batches that differ only in their shapes."""
 
-    def __init__(self) -> None:
-        self._unserved: list[Shapes] = []
+    def __init__(self, guards: Guards, shapes: Shapes) -> None:
+        self._guards = [guards]
+        """Of the Python state for which it serves."""
+        self._unserved = [shapes]
         self._domains: list[Domain] = []
         self._families: list[Family] = []
-        self._resized: OrderedDict[Shapes, Program] = OrderedDict()
+        self._resized: OrderedDict[Shapes, Recording] = OrderedDict()
         self._failures = 0
 
-    def get(self, shapes: Shapes, builder: Builder) -> Program | None:
+    def suits(self, shapes: Shapes) -> bool:
+        known = self._resized.get(shapes)
+        guards = [known.effects.guards] if known else self._guards
+        return not any(isinstance(each.check(), Reason) for each in guards)
+
+    def get(self, shapes: Shapes, builder: Builder) -> Recording | None:
         """None if these shapes need a program of their own."""
         program = self._resized.pop(shapes, None) or self._resize(shapes, builder)
         if program is not None:
@@ -76,7 +93,7 @@ class Resizing:
                 self._resized.popitem(last=False)
         return program
 
-    def _resize(self, shapes: Shapes, builder: Builder) -> Program | None:
+    def _resize(self, shapes: Shapes, builder: Builder) -> Recording | None:
         domain, point = next(self._containing(shapes), (None, ()))
         for family in self._families:
             if family.domain is domain and family.covers(point):
@@ -112,9 +129,26 @@ class Resizing:
             return False
         self._unserved = []
         domain = Domain(pattern, point)
-        domain.learn(builder.trace(domain))
+        graph, guards = builder.trace(domain)
+        domain.learn(graph)
+        self._guards.append(guards)
         self._domains.append(domain)
         return True
+
+
+def _same_constants(one: Recording, other: Recording) -> bool:
+    """Whether two captures fixed the same values outside their nodes."""
+
+    def is_same(key: Any, tensor: torch.Tensor) -> bool:
+        is_constant = key[0] is Source.EXTERNAL and key[1] in one.constants
+        return tensor is other.tensors[key] or (is_constant and tensor.equal(other.tensors[key]))
+
+    written = [[template for _, template in each.effects.writes] for each in (one, other)]
+    return (
+        (written[0], one.kept, repr(one.results)) == (written[1], other.kept, repr(other.results))
+        and one.tensors.keys() == other.tensors.keys()
+        and all(itertools.starmap(is_same, one.tensors.items()))
+    )
 
 
 def _family(domain: Domain, point: Point, builder: Builder) -> Family:

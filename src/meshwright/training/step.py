@@ -6,18 +6,16 @@ import itertools
 import os
 import warnings
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from meshwright.errors import CaptureError, MeshwrightError
+from meshwright.errors import MeshwrightError
 from meshwright.planner.arrange import evaluating
 from meshwright.planner.batches import call_on_inputs, checked_loss, default_loss
 from meshwright.tensor import order
 from meshwright.tensor.differentiable import lay_out_like
-from meshwright.tensor.nested import tensors_of
 from meshwright.training.adoption import adopt, state_of
 from meshwright.training.agreement import StepCheck
 from meshwright.training.allocator import keep_freed_memory
@@ -31,8 +29,9 @@ from meshwright.training.eager import (
 from meshwright.training.gradients import optimized_parameters
 from meshwright.training.precision import autocast
 from meshwright.training.program import Program
-from meshwright.training.programs import Programs, Task
+from meshwright.training.recording import Call
 from meshwright.training.shared_update import shared_layouts
+from meshwright.training.static import Request, StaticSteps, Task
 from meshwright.training.styles import join_batch_chunks
 from meshwright.training.trace import run_traced
 from meshwright.training.update import Update
@@ -87,7 +86,9 @@ class TrainStep:
         self._model, self._optimizer, self._state = model, optimizer, state
         self._loss_fn: Any = loss_fn or state.loss_fn or default_loss
         self._update = Update(model, optimizer, state, clip_norm) if optimizer else None
-        self._programs = Programs(model, state, self._update, compile) if static else None
+        self._static = (
+            StaticSteps(model, state, self._update, self._loss_fn, compile) if static else None
+        )
         self._number = next(_numbers)
         self._check = StepCheck(state.grid, state.device)
         self._program: Program | None = None
@@ -131,7 +132,7 @@ class TrainStep:
 
     def _run(self, task: Task, function: Any, batch: Any, trace: Any = None) -> Any:
         order.set_watch(None)  # left by a forward pass that got no backward
-        adopt(self._model, self._optimizer, self._state, static=self._programs is not None)
+        adopt(self._model, self._optimizer, self._state, static=self._static is not None)
         facts = {"the call": task.value, "training mode": str(self._model.training)}
         if task is Task.TRAIN and self._optimizer and self._update:
             rates = [group.get("lr") for group in self._optimizer.param_groups]
@@ -139,33 +140,42 @@ class TrainStep:
             facts["clip_norm"] = str(self._update.clip_norm)
         with setting(in_train_step, True):
             is_local = takes_local_inputs(self._state.plan)
-            if self._programs is not None:
-                if task is Task.TRAIN and any(t.requires_grad for t in tensors_of(batch)):
-                    raise CaptureError(
-                        "the batch holds a tensor that requires grad, and a static step would give "
-                        "it no gradient: detach it, or use TrainStep(static=False)"
-                    )
+            if self._static is not None:
                 batch = join_batch_chunks(self._model, batch, self._state) if is_local else batch
-                get = partial(self._programs.get, task, function, self._loss_fn, batch)
-                self._program = get(exact=trace is not None)
-                if not self._agree(batch, facts):
-                    self._program = get(exact=True)
-                    self._agree(batch, facts)
+                call = self._agreed_call(self._static.request(task, function, batch), facts, trace)
+                self._program = call.program if call else None
+                if call is not None:
+                    return call.run() if trace is None else run_traced(trace, self._state, call)
             elif trace is not None:
                 raise MeshwrightError("only a static step can be profiled; this one is eager")
             else:
                 self._check(None if is_local else batch, facts, eager=True)
-            if self._program is None:
-                return self._run_eagerly(task, function, split_batch(batch, self._state))
-            if trace is not None:
-                return run_traced(trace, self._state, self._program, batch)
-            return self._program(batch)
+            return self._run_eagerly(task, function, split_batch(batch, self._state))
 
-    def _agree(self, batch: Any, facts: dict[str, str]) -> bool:
-        if self._program is None:
-            return self._check(batch, facts, eager=True, family=-1)
-        graph = {"the model's graph": f"checksum {self._program.digest:08x}"}
-        return self._check(batch, facts | graph, family=self._program.family)
+    def _agreed_call(self, request: Request, facts: dict[str, str], trace: Any) -> Call | None:
+        """None if all ranks are to run eagerly."""
+        static = self._static
+        assert static is not None
+
+        def agree() -> bool:
+            identity = call.identity if call else -1
+            return self._check(request.batch, facts, eager=call is None, family=identity)
+
+        call = static.prepare(request, exact=trace is not None)
+        try:
+            if agree():
+                return call
+            if call is None or call.program.family:  # its Python has not run yet
+                call = static.prepare(request, exact=True)
+            if not agree():
+                assert call is not None
+                self._check(request.batch, facts)
+                static.reconcile(request, call)
+            return call
+        except BaseException:
+            if call is not None:
+                call.cancel()
+            raise
 
     def _forward(self, task: Task, function: Any, batch: Any) -> Any:
         kind = task, self._number, self._model.training

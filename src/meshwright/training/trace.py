@@ -17,11 +17,12 @@ from meshwright.graph.printer import bytes_moved, op_label
 from meshwright.passes.generate import generate
 from meshwright.planner.cost.stopwatch import Lap, timed
 from meshwright.tensor.parallel_model import Parallel
-from meshwright.training.program import Program
+from meshwright.training.recording import Call
 
 
-def run_traced(path: str | os.PathLike[str], state: Parallel, program: Program, batch: Any) -> Any:
+def run_traced(path: str | os.PathLike[str], state: Parallel, call: Call) -> Any:
     """Run the program with a stopwatch on each node. The mesh's first rank writes the file."""
+    program = call.program
     group, graph, laps = world.group(state.grid.ranks), program.graph, list[Lap]()
 
     def write(text: Callable[[], str], mode: str) -> None:
@@ -39,7 +40,7 @@ def run_traced(path: str | os.PathLike[str], state: Parallel, program: Program, 
     function = generate(inputs, graph.nodes, outputs, timed(program.lower, state.device, laps))
     write(str, "a")  # A bad path must show before the step changes the model.
     origin = time.perf_counter()  # The ranks have just met, which aligns their clocks.
-    result = program(batch, function)
+    result = call.run(function)
     ranks = group.all_gather_json(list(_events(laps, origin, state)))
     events = [event for own in ranks for event in own]
     write(lambda: json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}), "w")

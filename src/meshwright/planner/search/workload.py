@@ -81,6 +81,7 @@ class Workload:
 
     def _capture(self) -> Graph:
         record = partial(capture, self.model, self._loss, self.example, self.device, backward=True)
+        record = partial(record, roots=[self.loss_fn])
         with contextlib.suppress(InexactError):
             return record().graph
         with sdpa_kernel(SDPBackend.MATH):
@@ -142,4 +143,4 @@ def _copy(graph: Graph) -> Graph:
     inputs = {key: twins[value] for key, value in graph.inputs.items()}
     outputs = {key: twins[value] for key, value in graph.outputs.items()}
     calls = [c._replace(outputs=[twins.get(v, v) for v in c.outputs]) for c in graph.calls]
-    return Graph(inputs, nodes, outputs, calls, graph.externals)
+    return Graph(inputs, nodes, outputs, calls)

@@ -1,0 +1,56 @@
+"""What stops a capture, told as an error that shows the line of model code."""
+
+from __future__ import annotations
+
+import contextlib
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from meshwright import _torch
+from meshwright.errors import CaptureError, InexactError
+
+RUN_EAGERLY = "Run it eagerly with TrainStep(static=False)."
+PLAN_BY_HAND = f"Write Plan's tensor and split by hand. {RUN_EAGERLY}"
+
+
+def _cause(error: BaseException) -> str | None:
+    if isinstance(error, _torch.CAPTURE_FAILURES):
+        return "what it does depends on the values in a tensor"
+    if isinstance(error, CaptureError):
+        return str(error)
+    is_about_fakes = isinstance(error, RuntimeError | AssertionError) and (
+        "subclass" in str(error) or "FakeTensor" in str(error)
+    )
+    return "it reads the values in a tensor" if is_about_fakes else None
+
+
+def stops_capture(error: BaseException) -> bool:
+    """Whether real tensors would not have raised it."""
+    return isinstance(error, InexactError) or _cause(error) is not None
+
+
+@contextlib.contextmanager
+def explained(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if (cause := _cause(error)) is None:
+            raise
+        raise CaptureError(
+            f"the model cannot be captured as a static program: {cause}{_model_line(error)}\n"
+            f"{advice}"
+        ) from error
+
+
+def _model_line(error: BaseException) -> str:
+    libraries = (Path(torch.__file__).parent, Path(__file__).parents[1])
+    standard = Path(sysconfig.get_path("stdlib"))
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        path = Path(frame.filename)
+        if path.parent != standard and not any(map(path.is_relative_to, libraries)):
+            return f'\n  File "{path}", line {frame.lineno}, in {frame.name}\n    {frame.line}'
+    return "."

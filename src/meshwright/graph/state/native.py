@@ -1,0 +1,122 @@
+"""What is known of objects that are written in C, into which the tracer cannot see.
+
+Those that are not known to be pure make a step volatile: its Python then runs on every step.
+"""
+
+from __future__ import annotations
+
+import array
+import functools
+import mmap
+import threading
+import types
+import weakref
+from collections import deque
+from contextvars import ContextVar
+from enum import Enum, auto
+from operator import attrgetter, methodcaller
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+SCALARS = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
+SCALAR_TYPES = frozenset(SCALARS)
+
+_PURE = """
+    builtins math cmath operator itertools functools collections abc re sre json struct heapq bisect
+    decimal string unicodedata zlib binascii hashlib blake2 md5 sha1 sha2 sha256 sha512 codecs
+    statistics typing types warnings weakref thread contextvars sys imp torch numpy
+    pybind11_builtins
+"""
+_PURE_MODULES = frozenset(_PURE.split())
+_IMPURE = "print input open breakpoint fromfile from_file start_new_thread start_joinable_thread"
+_IMPURE_NAMES = frozenset(_IMPURE.split())
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+
+
+class Kind(Enum):
+    CONSTANT = auto()
+    """Nothing in it can change."""
+    INSTANCE = auto()
+    """All its state is in attributes."""
+    CONTAINER = auto()
+    WRAPPER = auto()
+    """It refers to the same objects for life."""
+    TENSOR = auto()
+    FUNCTION = auto()
+    BUILTIN = auto()
+    CLASS = auto()
+    CACHE = auto()
+    WEAK = auto()
+    CONTEXT_VARIABLE = auto()
+    ARRAY = auto()
+    BUFFER = auto()
+    OPAQUE = auto()
+
+
+_VIEWS: tuple[type, ...] = tuple(type(view({})) for view in (dict.keys, dict.values, dict.items))
+_KINDS: dict[Kind, tuple[Any, ...]] = {
+    Kind.TENSOR: (Tensor,),
+    Kind.CLASS: (type,),
+    Kind.FUNCTION: (types.FunctionType,),
+    Kind.BUILTIN: (types.BuiltinFunctionType, types.MethodWrapperType),
+    Kind.CONTAINER: (dict, list, set, deque),
+    Kind.WRAPPER: (
+        *(tuple, frozenset, slice, types.MethodType, functools.partial, property, staticmethod),
+        *(classmethod, types.MappingProxyType, *_VIEWS),
+    ),
+    Kind.CACHE: (type(functools.cache(len)),),
+    Kind.WEAK: (weakref.ref,),
+    Kind.CONTEXT_VARIABLE: (ContextVar,),
+    Kind.ARRAY: (numpy.ndarray,),
+    Kind.BUFFER: (bytearray, memoryview, array.array, mmap.mmap),
+    Kind.INSTANCE: (types.ModuleType, types.SimpleNamespace, threading.local),
+    Kind.OPAQUE: (torch.Generator, types.CellType, *weakref.ProxyTypes, attrgetter, methodcaller),
+}
+
+
+def is_native(kind: type) -> bool:
+    is_sealed = kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE
+    return is_sealed or isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)
+
+
+@functools.lru_cache(maxsize=8192)
+def classes_of(kind: Any) -> list[tuple[type, bool]]:
+    """Each with whether it is taken never to change. PyTorch keeps counters in some of its own."""
+    is_torchs = lambda module: module.startswith("torch.") and not module.startswith("torch.nn.")
+    return [(each, is_native(each) or is_torchs(each.__module__)) for each in kind.__mro__]
+
+
+def kind_of(value: Any) -> Kind:
+    """What sort of state an object has."""
+    return _kind_of_instances(type(value))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=8192)
+def _kind_of_instances(kind: type) -> Kind:
+    for found, bases in _KINDS.items():
+        if issubclass(kind, bases):
+            return found
+    if is_ours(kind.__module__) or kind in (torch.SymInt, torch.SymFloat, torch.SymBool):
+        return Kind.CONSTANT
+    base = next(filter(is_native, kind.__mro__))
+    if not is_pure(base) or hasattr(base, "__next__"):
+        return Kind.OPAQUE
+    return Kind.CONSTANT if base is kind else Kind.INSTANCE
+
+
+def is_pure(function: Any) -> bool:
+    """Whether a builtin or a native class depends on, and changes, nothing but its arguments."""
+    module = function.__module__ or "builtins"
+    return (
+        module.partition(".")[0].lstrip("_") in _PURE_MODULES
+        and not module.startswith("numpy.random")
+        and function.__name__ not in _IMPURE_NAMES
+        and function not in (torch.Generator, attrgetter, methodcaller)
+    )
+
+
+def is_ours(module: Any) -> bool:
+    return str(module).partition(".")[0] == "meshwright"
