@@ -105,6 +105,19 @@ def test_a_damaged_line_of_metrics_costs_no_other(damaged, capsys):
     assert "metrics.jsonl is damaged" in said and "steps without a line: 2" in said
 
 
+def test_a_finished_run_without_checkpoints_can_be_trained_further_as_advised(capsys):
+    assert train("--resume --steps 9", "unbroken") == 1
+    assert "name it as MODEL" in capsys.readouterr().err
+    assert main(f"train unbroken data.txt --out further {FLAGS} --steps 1".split()) == 0
+    assert metrics(Path("further"), "loss") != metrics(Path("unbroken"), "loss")[:1]
+
+
+def test_a_config_that_does_not_fit_the_weights_is_named(capsys):
+    change(Path("model/config.json"), b'"vocab_size": 8', b'"vocab_size": 9')
+    assert main(["verify", "model"]) == 1
+    assert "do not have the shapes" in capsys.readouterr().err
+
+
 def test_a_damaged_checkpoint_names_the_newest_whole_one(capsys):
     spoilt = [OUT / f"checkpoints/step-0000000{step}" for step in (2, 3)]
     zero(next(spoilt[0].glob("optimizer-*")))
@@ -112,6 +125,7 @@ def test_a_damaged_checkpoint_names_the_newest_whole_one(capsys):
     assert train("--resume --steps 4") == main(["export", "out", "exported"]) == 1
     assert capsys.readouterr().err.count("step-00000001 is whole") == 2
     assert metrics(OUT, "step") == [1, 2, 3]
+    assert main(["export", "out/checkpoints/step-00000001", "exported"]) == 0
     for folder in spoilt:
         folder.rename(folder.name)
     assert_resumes()

@@ -38,7 +38,7 @@ def execute(args: argparse.Namespace) -> int:
             steps = (
                 [s for s in run.saved_steps() if run.checkpoint(s).samefile(source)] if run else []
             )
-            advice = run.advice_on(steps[0]) if run and steps else ""
+            advice = run.advice_on(steps[0], "export that one") if run and steps else ""
             raise CheckpointError(f"{error}{advice}") from error
     print(f"meshwright: wrote {source} to {args.out}", file=sys.stderr)
     return 0

@@ -118,9 +118,11 @@ def _resume(args: argparse.Namespace, folder: RunFolder) -> Record:
     # Steps since an older checkpoint can be run again, but never for a model that has had fewer.
     repeats = saved and recipe.steps > record.recipe.steps
     if record.finished and changed and saved != record.recipe.steps and not repeats:
+        # Adapters alone are no MODEL.
+        way_out = "start again with --save-every" if recipe.lora else "name it as MODEL"
         raise MeshwrightError(
             f"{args.out} has finished, with no checkpoint of its last step; "
-            "to train further, name it as MODEL and choose another --out"
+            f"to train further, {way_out} and choose another --out"
         )
     finished = record.finished and not changed
     record = replace(record, recipe=recipe, finished=finished, commit=repository.commit)

@@ -119,7 +119,7 @@ class RunFolder:
         for old in self.saved_steps()[:-keep]:
             shutil.rmtree(self.checkpoint(old).rename(self.unfinished_checkpoint(old)))
 
-    def advice_on(self, step: int) -> str:
+    def advice_on(self, step: int, remedy: str) -> str:
         """What to add to an error in loading this checkpoint: nothing, unless it is damaged."""
         if _is_whole(self.checkpoint(step)):
             return ""
@@ -127,10 +127,7 @@ class RunFolder:
         good = next((each for each in older if _is_whole(self.checkpoint(each))), None)
         if good is None:
             return ". The run has no older checkpoint that is whole"
-        return (
-            f". The older checkpoint {self.checkpoint(good)} is whole: to use it, move those after "
-            f"it out of {self._checkpoints} and run the command again"
-        )
+        return f". The older checkpoint {self.checkpoint(good)} is whole: {remedy}"
 
 
 def _is_whole(folder: Path) -> bool:

@@ -98,7 +98,8 @@ class _Trainer:
         try:
             position = mw.load(path, self.model, self.optimizer)
         except CheckpointError as error:
-            advice = self.folder.advice_on(self.done) if world.rank() == 0 else ""
+            remedy = f"move those after it out of {path.parent}, and resume again"
+            advice = self.folder.advice_on(self.done, remedy) if world.rank() == 0 else ""
             raise CheckpointError(f"{error}{everyone().all_gather_json(advice)[0]}") from error
         if position != self._position():
             raise CheckpointError(f"{path} is not step {self.done} of this run")
@@ -151,7 +152,8 @@ class _Trainer:
         if self.plan.precision != "fp16" and not math.isfinite(loss + norm):
             raise MeshwrightError(
                 f"step {self.done} has loss {loss:.4g} and gradient norm {norm:.4g}: "
-                "training has diverged; lower --lr or add --warmup-steps"
+                "training has diverged; start again in another --out, with a lower --lr or "
+                "with --warmup-steps"
             )
         speed = batch["input_ids"].numel() / seconds
         return {"loss": loss, "grad_norm": norm, "tokens_per_second": speed, "learning_rate": rate}

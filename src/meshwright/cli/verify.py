@@ -63,13 +63,19 @@ def _compare(args: argparse.Namespace, axes: dict[str, int], commit: str | None)
 
     transformers.logging.disable_progress_bar()
     torch.manual_seed(args.seed)
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        args.model,
-        revision=commit,
-        dtype=torch.float32,
-        use_safetensors=True,
-        trust_remote_code=False,
-    ).train()
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            args.model,
+            revision=commit,
+            dtype=torch.float32,
+            use_safetensors=True,
+            trust_remote_code=False,
+        ).train()
+    except (RuntimeError, ValueError) as error:
+        cause = str(error).partition("\n")[0]
+        if "ignore_mismatched_sizes" in cause:
+            cause = "its weights do not have the shapes that its config.json gives"
+        raise MeshwrightError(f"cannot load {args.model}: {cause}") from error
     shape = (args.batch_size, args.seq_len)
     tokens = torch.randint(model.config.get_text_config().vocab_size, shape)
     # Rows of unequal lengths show a loss that is averaged rank by rank.
