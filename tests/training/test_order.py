@@ -53,6 +53,18 @@ def without_modules(model, x):
     return sum((x * model.gains[name] * WEIGHTS[name]).sin() for name in model.names).mean()
 
 
+def with_plain_targets(model, x):
+    """Only the values of a plain tensor tell these terms apart."""
+    targets = dict(zip(WEIGHTS, BATCHES, strict=True))
+    terms = {name: (x - targets[name]).square().mean() for name in model.names}
+    return terms["left"] * terms["middle"] - terms["right"]
+
+
+def with_plain_labels(model, x):
+    labels = {n: torch.tensor([1] * k + [-100] * (5 - k)) for k, n in enumerate(WEIGHTS, 3)}
+    return sum(F.cross_entropy(model.branches[n](x), labels[n]) for n in model.names)
+
+
 def _train(setting, combine, is_built_apart=False):
     names = names_of(world.rank() if setting.axes else 0)
     model = Branches(names, combine, names if is_built_apart else tuple(WEIGHTS))
@@ -62,7 +74,9 @@ def _train(setting, combine, is_built_apart=False):
         return history, [model(x) for x in BATCHES], dict(model.state_dict())
 
 
-@pytest.mark.parametrize("combine", [by_name, summed, stacked, a_loss_each, without_modules])
+@pytest.mark.parametrize(
+    "combine", [by_name, summed, stacked, a_loss_each, without_modules, with_plain_targets]
+)
 @pytest.mark.parametrize(
     ("ranks", "zero", "mode"), [(2, 0, "loop"), (2, 1, "eager"), (2, 2, "loop"), (3, 3, "eager")]
 )
@@ -107,6 +121,7 @@ def _refused_then_sorted(setting, combine):
     [
         (concatenated, {"dp": 2}, None),
         (normalized, {"dp": 2}, mw.Plan(zero=3)),
+        (with_plain_labels, {"dp": 2}, None),
         (after_a_reduction, {"tp": 2}, CUT),
     ],
     ids=short_id,
@@ -144,3 +159,12 @@ def _data_parallel(rank=None):
 def test_data_parallel_takes_any_order():
     for weights in run_ranks(2, _data_parallel):
         torch.testing.assert_close(weights, _data_parallel(rank=0))
+
+
+def _mean_on_one_rank():
+    mean = mw.shard(BATCHES[0], mw.Mesh(dp=2), [mw.Shard(0)]).mean()
+    return mean.item() if world.rank() == 0 else None
+
+
+def test_one_rank_alone_may_read_a_mean():
+    assert run_ranks(2, _mean_on_one_rank, timeout=30)[0] == pytest.approx(BATCHES[0].mean().item())

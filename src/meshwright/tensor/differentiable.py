@@ -114,7 +114,8 @@ class GradientLayout:
     def __init__(self, leaf: ShardedTensor) -> None:
         self._layout, self._is_weight = leaf._spec.layout.reduced(), leaf._spec.operand.is_weight
         grid, self._tag = self._layout.grid, order.tag_of(leaf)
-        self._ranks = (grid.home or grid).ranks
+        self._ranks, self._spec = (grid.home or grid).ranks, leaf._spec
+        self._kind: Any = None
 
     def __call__(self, grad: Tensor | None) -> Tensor | None:
         if grad is None:
@@ -125,7 +126,10 @@ class GradientLayout:
                 grad._tag = self._tag  # type: ignore[attr-defined]
         if torch.is_grad_enabled():  # a gradient of a gradient is being prepared
             return relayout(grad, self._layout)
-        spec = Spec(Operand(self._layout, grad.dtype, self._is_weight), grad.device)
+        if (kind := (grad.dtype, grad.device)) != self._kind:
+            self._kind = kind
+            self._spec = Spec(Operand(self._layout, grad.dtype, self._is_weight), grad.device)
+        spec = self._spec
         if _is_ready(grad, spec):
             grad._spec = spec  # type: ignore[attr-defined]
             return None

@@ -25,7 +25,7 @@ from meshwright.errors import CommunicationError
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import Grid
 from meshwright.layout.reshard import plan_reshard
-from meshwright.rules.call import bind, leaves
+from meshwright.rules.call import bind, leaves, written_arguments
 from meshwright.tensor import dispatch, sharded
 
 ADVICE = (
@@ -33,6 +33,7 @@ ADVICE = (
     "the same PYTHONHASHSEED"
 )
 _MODULUS = 2**61 - 1
+_SAMPLED = 1 << 16
 _COPIES = ("detach", "alias", "clone")
 _COMBINED: dict[str, Any] = {
     "add": operator.add,
@@ -165,6 +166,12 @@ def _result_tag(op: Any, name: str, args: Any, kwargs: dict[str, Any]) -> int:
     if name in _COPIES:
         return tag_of(args[0])
     tags = [_argument_tag(value) for value in (*args, *kwargs.values())]
+    if not _torch.in_backward():  # there, plain operands may be a rank's own workspaces
+        # A first operand may be uninitialized memory, unless the op reads all of it.
+        reads_first = torch.Tag.pointwise in op.tags and not written_arguments(op)
+        for index, value in enumerate(args):
+            if type(value) is Tensor and not hasattr(value, "_tag") and (index or reads_first):
+                tags[index] = _fingerprint(value)
     if name in _COMBINED and len(tags) == 2:
         return reduce(_COMBINED[name], tags) % _MODULUS
     if name in _REDUCTIONS and (joined := getattr(args[0], "_joined", None)):
@@ -181,6 +188,19 @@ def _argument_tag(value: Any) -> int:
     if isinstance(value, list | tuple):
         return hash(tuple(map(_argument_tag, value)))
     return tag_for(value) if isinstance(value, int | float | str) else 1
+
+
+def _fingerprint(plain: Tensor) -> int:
+    """Only its values tell one plain tensor from another. Their rounding must not show."""
+    if plain.is_meta or plain.layout != torch.strided or _torch.in_forward_mode():
+        return 1
+    flat = plain.detach().reshape(-1)
+    flat = flat[:: len(flat) // _SAMPLED | 1].cpu()
+    sizes = (flat.abs() if flat.is_complex() else flat).double().nan_to_num(1, 2, 3)
+    sizes = (sizes.abs() + sizes.clamp(min=0)).log1p()  # a mask's huge values hide no others
+    return tag_for(
+        f"{float(sizes @ (torch.arange(len(flat), device='cpu') % 97 + 1).double()):.4g}"
+    )
 
 
 def align_backward(roots: list[Any]) -> None:

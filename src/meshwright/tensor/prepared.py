@@ -203,8 +203,9 @@ class Prepared:
         if self.is_view:
             return aliases.mirrored(returned, self.op, args, kwargs) if self.moves else returned
         if self.single:
-            return _with_strides(returned, self.specs[0])
-        return list(map(_with_strides, returned, self.specs))
+            result = _with_strides(returned, self.specs[0])
+            return result if self.is_written else _whole_if_scalar(result)
+        return [_whole_if_scalar(result) for result in map(_with_strides, returned, self.specs)]
 
     def _result(self, index: int, local: Any) -> Any:
         spec = self.specs[index]
@@ -238,6 +239,17 @@ class Prepared:
             for index, view in [(None, views)] if self.single else enumerate(views):
                 memory.watcher.viewed(base, view, (self.op, tuple(args[1:]), kwargs, index))
         return views
+
+
+def _whole_if_scalar(result: Any) -> Any:
+    """A decomposition may end in a view, which leaves a scalar as it lies."""
+    if not isinstance(result, sharded.ShardedTensor) or result.ndim:
+        return result
+    layout = sharded.layout_of(result)
+    if not (layout.is_partial or layout.grid.home) or not order.may_reduce_result(layout.grid):
+        return result
+    target = Layout.replicated(layout.grid.home or layout.grid, ())
+    return sharded.wrap(reshard_local(result._local, layout, target), result._spec.fresh(target))
 
 
 def _with_strides(result: Any, promised: Spec | None) -> Any:

@@ -207,7 +207,7 @@ def copy_of(tensor: Tensor, target: Layout) -> ShardedTensor:
     is_shared = _torch.shares_memory(local, original)
     copy = wrap(spec.empty_local().copy_(local) if is_shared else spec.conforming(local), spec)
     if order.watch:
-        copy._tag = order.tag_of(tensor)  # type: ignore[attr-defined]
+        copy._tag = getattr(tensor, "_tag", None) or order.running()  # type: ignore[attr-defined]
     return copy
 
 

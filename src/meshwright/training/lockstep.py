@@ -51,7 +51,7 @@ class Lockstep:
         if is_watched:
             self._start_watch()
             for path, leaf in leaves_of(inputs):
-                if isinstance(leaf, ShardedTensor) and not hasattr(leaf, "_tag"):
+                if isinstance(leaf, ShardedTensor) and not getattr(leaf, "_tag", 0):
                     leaf._tag = order.tag_for(path)  # type: ignore[attr-defined]
         elif self._watch is not None:
             self._stop_watch()
