@@ -386,7 +386,7 @@ _MODULE_LOOKUPS = (torch.nn.Module.__getattr__.__code__, torch.nn.Module.__setat
 
 def python_reach(module: str, code: Any) -> int:
     """What torch's Python code can read of the user's: 0 nothing, 1 arguments, 2 globals too."""
-    if module.startswith("torch.nn."):
+    if module.startswith("torch.nn.") and module != "torch.nn.utils.parametrize":  # a cache
         return 0 if code in _MODULE_LOOKUPS else 2
     return 0 if module.startswith(("torch._", "torch.fx")) and module != "torch._tensor" else 1
 

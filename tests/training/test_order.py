@@ -78,7 +78,8 @@ def _train(setting, combine, is_built_apart=False):
     "combine", [by_name, summed, stacked, a_loss_each, without_modules, with_plain_targets]
 )
 @pytest.mark.parametrize(
-    ("ranks", "zero", "mode"), [(2, 0, "loop"), (2, 1, "eager"), (2, 2, "loop"), (3, 3, "eager")]
+    ("ranks", "zero", "mode"),
+    [(2, 0, "loop"), (2, 1, "eager"), (2, 2, "loop"), (3, 3, "eager"), (2, 0, "static")],
 )
 def test_branches_in_any_order(combine, ranks, zero, mode):
     check_script(_train, {"dp": ranks}, mw.Plan(zero=zero), mode, [combine])
@@ -104,6 +105,18 @@ def after_a_reduction(model, x):
 
 
 CUT = mw.Plan(tensor={"branches.*.0": mw.Colwise(), "branches.*.2": mw.Rowwise()})
+
+
+@pytest.mark.parametrize("combine", [by_name, normalized, after_a_reduction, with_plain_labels])
+@pytest.mark.parametrize("axes", [{"dp": 3}, {"tp": 2}, {"pp": 2}], ids=short_id)
+def test_a_static_step_takes_the_first_ranks_order(combine, axes):
+    check_script(_train_statically, axes, None, "static", [combine])
+
+
+def _train_statically(setting, combine):
+    model = Branches(names_of(world.rank() if setting.axes else 0), combine)
+    train = setting.prepare(model, sgd(model), BATCHES[0], lambda model, x: model(x))
+    return [train(x) for x in BATCHES], dict(model.state_dict())
 
 
 def _refused_then_sorted(setting, combine):

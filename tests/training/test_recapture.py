@@ -109,27 +109,24 @@ def test_a_changed_value_is_followed(change, monkeypatch):
     torch.testing.assert_close(step(X), expected)
 
 
-def test_closures_scalars_in_the_batch_and_shapes_go_through_a_bounded_cache(monkeypatch):
+def test_changing_ops_go_through_a_bounded_cache(monkeypatch):
     monkeypatch.setattr(programs, "CACHED_PROGRAMS", 3)
-    weight, plain = 1.0, nn.Linear(3, 2)
-    loss_fn = lambda model, batch: model(batch["x"]).pow(batch["power"]).sum() * weight
-    model = nn.Linear(3, 2)
+    plain, model = nn.Linear(3, 2), nn.Linear(3, 2)
+    loss_fn = lambda model, batch: getattr(model(batch["x"]), batch["op"])().sum()
     model.load_state_dict(plain.state_dict())
     step = static_step(model, loss_fn)
 
-    def program_for(rows, power):
-        batch = {"x": X[:rows], "power": power}
+    def program_for(op):
+        batch = {"x": X, "op": op}
         torch.testing.assert_close(step(batch), loss_fn(plain, batch))
         return step.program
 
-    first, second = program_for(5, 2), program_for(4, 2)
-    assert program_for(5, 3) is not first and program_for(5, 2) is first
-    weight = 3.0
-    with pytest.warns(UserWarning, match="captured 3 times"):
-        programs_seen = [program_for(5, 2) for _ in range(10)]
+    first, second = program_for("sin"), program_for("cos")
+    assert program_for("exp") is not first and program_for("sin") is first
+    with pytest.warns(UserWarning, match="compiled 3 times"):
+        programs_seen = [program_for("tanh") for _ in range(10)]
     assert programs_seen[0] is None and programs_seen[-1] not in (None, first)
-    weight = 1.0
-    assert program_for(5, 2) is first and program_for(4, 2) is not second
+    assert program_for("sin") is first and program_for("cos") is not second
 
 
 def loss_attribute(model, x):
@@ -248,12 +245,16 @@ class Stateful(nn.Module):
         "counter_and_lazy_cache",
         "python_generator",
         "numpy_generator",
+        "carried_attribute",
+        "carried_buffer",
+        "carried_item",
+        "counted_item",
     ],
 )
 def test_counters_advance_and_caches_stay_clean(how):
     plain, model = Stateful(how), Stateful(how)
     step = static_step(model)
-    for _ in range(3):
+    for _ in range(4):
         torch.testing.assert_close(step(X), squared(plain, X))
     torch.testing.assert_close(squared(model, X), squared(plain, X))
 
@@ -261,10 +262,6 @@ def test_counters_advance_and_caches_stay_clean(how):
 @pytest.mark.parametrize(
     ("how", "message"),
     [
-        ("carried_attribute", "carries hidden from step to step"),
-        ("carried_buffer", "carries unset from step to step"),
-        ("carried_item", "carries memory from step to step"),
-        ("counted_item", "carries counts from step to step"),
         ("data_of_a_weight", "assigns to a tensor's .data"),
         ("data_of_an_activation", "assigns to a tensor's .data"),
         ("branch", r"line \d+, in branch\n    return x if x.sum\(\) > 0 else -x"),

@@ -178,6 +178,8 @@ class Recorder(_torch.DispatchMode):
                 "it calls a collective of its own. Every tensor stands for the whole batch's "
                 "already, so leave the collective out"
             )
+        if op is aten.set_.source_Tensor and args[0] is args[1]:  # as a new parametrization does
+            return args[0]
         if op is aten.detach.default and self._is_real(args[0]):
             return self._detached(args[0])
         if op is not aten.detach.default:

@@ -20,6 +20,7 @@ _C_METHODS = (
     types.GetSetDescriptorType,
     types.ClassMethodDescriptorType,
 )
+_MATHEMATICS = ("torch", "math", "operator")
 
 
 class Found(NamedTuple):
@@ -67,7 +68,10 @@ def look_up(journal: Journal, holder: Any, name: str, reads: bool = True) -> Fou
 
 def everything(journal: Journal, holder: Any) -> list[Any]:
     """What an attribute of unknown name might be."""
-    kind, is_class = type(holder), isinstance(holder, type)
+    if isinstance(holder, types.ModuleType) and holder.__name__.partition(".")[0] in _MATHEMATICS:
+        journal.open_many(vars(holder), places.contents)  # as in getattr(F, self.activation)
+        return []
+    kind, is_class = cast(Any, type(holder)), isinstance(holder, type)
     values = [] if is_class else [_dict_of(journal, holder, journal.is_old(holder))]
     for owner, is_sealed in classes_of(holder if is_class else kind):
         if not is_sealed and owner is not nn.Module:

@@ -19,7 +19,14 @@ from torch import Tensor, nn
 from meshwright import _torch
 from meshwright.errors import CaptureError
 from meshwright.graph.state import places
-from meshwright.graph.state.native import SCALAR_TYPES, Kind, classes_of, is_native, is_pure, kind_of
+from meshwright.graph.state.native import (
+    SCALAR_TYPES,
+    Kind,
+    classes_of,
+    is_native,
+    is_pure,
+    kind_of,
+)
 from meshwright.graph.state.places import ABSENT, Holds, Line, Place
 from meshwright.graph.state.stand_ins import Purpose, StandIns
 

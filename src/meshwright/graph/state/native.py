@@ -85,7 +85,7 @@ def is_native(kind: type) -> bool:
 @functools.lru_cache(maxsize=8192)
 def classes_of(kind: Any) -> list[tuple[type, bool]]:
     """Each with whether it is taken never to change. PyTorch keeps counters in some of its own."""
-    is_torchs = lambda module: module.startswith("torch.") and not module.startswith("torch.nn.")
+    is_torchs = lambda name: name.startswith(("torch.", "sympy")) and name[:9] != "torch.nn."
     return [(each, is_native(each) or is_torchs(each.__module__)) for each in kind.__mro__]
 
 
@@ -99,7 +99,7 @@ def _kind_of_instances(kind: type) -> Kind:
     for found, bases in _KINDS.items():
         if issubclass(kind, bases):
             return found
-    if is_ours(kind.__module__) or kind in (torch.SymInt, torch.SymFloat, torch.SymBool):
+    if is_machinery(kind.__module__) or kind in (torch.SymInt, torch.SymFloat, torch.SymBool):
         return Kind.CONSTANT
     base = next(filter(is_native, kind.__mro__))
     if not is_pure(base) or hasattr(base, "__next__"):
@@ -118,5 +118,6 @@ def is_pure(function: Any) -> bool:
     )
 
 
-def is_ours(module: Any) -> bool:
-    return str(module).partition(".")[0] == "meshwright"
+def is_machinery(module: Any) -> bool:
+    """Whether a module serves the capture itself, and its symbolic sizes."""
+    return str(module).partition(".")[0] in ("meshwright", "sympy", "mpmath")

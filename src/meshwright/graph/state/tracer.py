@@ -21,7 +21,7 @@ from meshwright.graph.state import places
 from meshwright.graph.state.attributes import everything, look_up
 from meshwright.graph.state.bytecode import ANY, REFLECTIVE, Chain, Scope, Step, chains_by_line
 from meshwright.graph.state.journal import Journal
-from meshwright.graph.state.native import SCALAR_TYPES, Kind, is_ours, kind_of
+from meshwright.graph.state.native import SCALAR_TYPES, Kind, is_machinery, kind_of
 from meshwright.graph.state.places import ABSENT, Line
 
 
@@ -85,8 +85,7 @@ class Tracer:
         elif package in sys.stdlib_module_names:
             reach = caller.reach if caller and caller.frame is frame.f_back else _Reach.NOTHING
         else:
-            is_skipped = is_ours(module) or package in ("sympy", "mpmath")
-            reach = _Reach.NOTHING if is_skipped else _Reach.EVERYTHING
+            reach = _Reach.NOTHING if is_machinery(module) else _Reach.EVERYTHING
         if reach is _Reach.NOTHING:
             return None
         is_shown = package != "torch" and package not in sys.stdlib_module_names
