@@ -15,9 +15,9 @@ import torch
 
 import meshwright as mw
 from measuring import markdown
+from meshwright.autoplan.search.choices import Choice
+from meshwright.autoplan.search.predictor import Predictor
 from meshwright.cli import pretrained
-from meshwright.planner.search.choices import Choice
-from meshwright.planner.search.predictor import Predictor
 
 LENGTH, GIB = 8192, 2**30
 SEARCHES = [("8b", 8, 16), ("70b", 256, 512), ("405b", 1024, 256)]

@@ -18,8 +18,8 @@ from torch.profiler import ProfilerActivity, profile
 
 import meshwright as mw
 from measuring import MIB, check_losses, markdown, timed_step
-from meshwright.planner.search.auto import find_plan
-from meshwright.planner.search.choices import Choice
+from meshwright.autoplan.auto import find_plan
+from meshwright.autoplan.search.choices import Choice
 from workloads import Workload, adamw
 
 MODELS = {

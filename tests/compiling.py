@@ -3,13 +3,13 @@
 import torch
 
 import meshwright as mw
-from meshwright.graph.capture import capture
-from meshwright.graph.ir import Builtin, Source
-from meshwright.graph.printer import op_label
+from meshwright.capture.batches import default_loss, row_tensors
+from meshwright.capture.capture import capture
+from meshwright.capture.ir import Builtin, Source
+from meshwright.capture.printer import op_label
+from meshwright.compiler.driver import Setup, partition_step, program_for
 from meshwright.layout.mesh import Grid
-from meshwright.passes.compiler import Setup, partition_step, program_for
-from meshwright.planner.arrange import arrange, recomputed_modules, sketch
-from meshwright.planner.batches import default_loss, row_tensors
+from meshwright.placement.arrange import arrange, recomputed_modules, sketch
 from oracle import world_of
 
 CPU = torch.device("cpu")

@@ -23,8 +23,8 @@ PRELOAD = [
     "transformers.models.llama.modeling_llama",
     "peft",
     "pytest",
-    "meshwright.training.parallelize",
-    "meshwright.training.step",
+    "meshwright.train.parallelize",
+    "meshwright.train.step",
     "transformers.models.auto.modeling_auto",
     "transformers.models.gpt2.modeling_gpt2",
 ]

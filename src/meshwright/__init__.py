@@ -4,9 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from meshwright.checkpoint.export import export as export
+    from meshwright.autoplan.auto import auto_plan as auto_plan
+    from meshwright.autoplan.cost.cluster import Cluster as Cluster
+    from meshwright.checkpoint.huggingface.export import export as export
     from meshwright.checkpoint.load import load as load
     from meshwright.checkpoint.save import save as save
+    from meshwright.ddp.data_parallel import DataParallel as DataParallel
+    from meshwright.eager.state import full_state_dict as full_state_dict
     from meshwright.errors import MeshwrightError as MeshwrightError
     from meshwright.layout.mesh import Mesh as Mesh
     from meshwright.layout.placement import Partial as Partial
@@ -18,18 +22,14 @@ if TYPE_CHECKING:
     from meshwright.plan.styles import Rowwise as Rowwise
     from meshwright.plan.styles import SequenceParallel as SequenceParallel
     from meshwright.plan.styles import SplitPoint as SplitPoint
-    from meshwright.planner.cost.cluster import Cluster as Cluster
-    from meshwright.planner.search.auto import auto_plan as auto_plan
     from meshwright.rules.table import register_rule as register_rule
     from meshwright.tensor.construct import from_local as from_local
     from meshwright.tensor.construct import shard as shard
     from meshwright.tensor.sharded import ShardedTensor as ShardedTensor
-    from meshwright.training.data_parallel import DataParallel as DataParallel
-    from meshwright.training.loader import shard_loader as shard_loader
-    from meshwright.training.parallelize import parallelize as parallelize
-    from meshwright.training.state import full_state_dict as full_state_dict
-    from meshwright.training.step import TrainStep as TrainStep
-    from meshwright.training.verify import verify as verify
+    from meshwright.train.loader.loader import shard_loader as shard_loader
+    from meshwright.train.parallelize import parallelize as parallelize
+    from meshwright.train.step import TrainStep as TrainStep
+    from meshwright.verification.verify import verify as verify
 
 # Loaded on first use, so that `meshwright --help` does not wait for torch.
 _MODULES = {
@@ -41,17 +41,17 @@ _MODULES = {
     "rules.table": "register_rule",
     "tensor.sharded": "ShardedTensor",
     "tensor.construct": "shard from_local",
-    "planner.cost.cluster": "Cluster",
-    "planner.search.auto": "auto_plan",
+    "autoplan.cost.cluster": "Cluster",
+    "autoplan.auto": "auto_plan",
     "checkpoint.save": "save",
     "checkpoint.load": "load",
-    "checkpoint.export": "export",
-    "training.parallelize": "parallelize",
-    "training.step": "TrainStep",
-    "training.state": "full_state_dict",
-    "training.data_parallel": "DataParallel",
-    "training.loader": "shard_loader",
-    "training.verify": "verify",
+    "checkpoint.huggingface.export": "export",
+    "train.parallelize": "parallelize",
+    "train.step": "TrainStep",
+    "eager.state": "full_state_dict",
+    "ddp.data_parallel": "DataParallel",
+    "train.loader.loader": "shard_loader",
+    "verification.verify": "verify",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 __all__ = list(_HOMES)

@@ -21,7 +21,7 @@ from checkpoint_support import (
 from safetensors.torch import load_file, save_file
 
 import meshwright as mw
-from meshwright.checkpoint import export
+from meshwright.checkpoint.huggingface import export
 from meshwright.cli.main import main
 from ranks import run_ranks
 

@@ -13,7 +13,7 @@ from torch import nn
 
 import meshwright as mw
 from meshwright.comm import world
-from meshwright.tensor.parallel_model import parallel_state
+from meshwright.plan.parallelized import parallel_state
 from ranks import run_ranks
 
 ONE = ({"dp": 1}, {})

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from meshwright.comm import world
-from meshwright.training.data_parallel import DataParallel
+from meshwright.ddp.data_parallel import DataParallel
 
 
 def everyone():

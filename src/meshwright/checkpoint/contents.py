@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from meshwright.checkpoint import model_folder, optimizer_state, values
+from meshwright.checkpoint import optimizer_state, values
+from meshwright.checkpoint.huggingface import model_folder
 from meshwright.checkpoint.slots import slots_of
 from meshwright.checkpoint.stored import whole
 from meshwright.checkpoint.tensor_file import DTYPE_NAMES, check_storable
 from meshwright.comm import world
 from meshwright.layout.indices import Region
 from meshwright.layout.layout import Layout
-from meshwright.tensor.parallel_model import parallel_state
+from meshwright.plan.parallelized import parallel_state
 from meshwright.tensor.sharded import ShardedTensor, current, shard_of
 
 Share = dict[str, tuple[Region, Tensor]]

@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 
 from meshwright.checkpoint import seeding
 from meshwright.checkpoint.background import finish_saving
+from meshwright.checkpoint.huggingface.pretrained import load_pretrained
 from meshwright.checkpoint.manifest import is_checkpoint
-from meshwright.checkpoint.pretrained import load_pretrained
 from meshwright.checkpoint.restore import restore
 from meshwright.checkpoint.slots import slots_of, unwrapped
 from meshwright.checkpoint.team import Team

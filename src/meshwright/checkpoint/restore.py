@@ -7,15 +7,16 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from meshwright.checkpoint import generation, seeding, values
+from meshwright.checkpoint import seeding, values
 from meshwright.checkpoint.contents import with_extra_state
+from meshwright.checkpoint.huggingface import generation
 from meshwright.checkpoint.manifest import Checkpoint, digest, well_formed
 from meshwright.checkpoint.optimizer_state import Restorer
 from meshwright.checkpoint.slots import Slot, listed, slots_of
 from meshwright.checkpoint.stored import Stored, read
 from meshwright.checkpoint.team import Team
 from meshwright.errors import CheckpointError
-from meshwright.tensor.parallel_model import parallel_state
+from meshwright.plan.parallelized import parallel_state
 
 
 def restore(team: Team, folder: Path, model: nn.Module, optimizer: Optimizer | None) -> Any:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from meshwright import _torch
-from meshwright.checkpoint import adapters
+from meshwright.checkpoint.huggingface import adapters
 from meshwright.checkpoint.scratch import Scratch
 from meshwright.checkpoint.slots import Slot, listed
 from meshwright.checkpoint.team import Team

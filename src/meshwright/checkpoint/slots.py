@@ -13,8 +13,8 @@ from meshwright.checkpoint.stored import Source, whole
 from meshwright.comm import world
 from meshwright.errors import CheckpointError
 from meshwright.layout.indices import Region
+from meshwright.plan.parallelized import parallel_state
 from meshwright.tensor.memory import Unfilled
-from meshwright.tensor.parallel_model import parallel_state
 from meshwright.tensor.sharded import ShardedTensor
 
 _DATA_PARALLEL = {"DataParallel", "DistributedDataParallel"}

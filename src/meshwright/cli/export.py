@@ -24,7 +24,7 @@ def execute(args: argparse.Namespace) -> int:
     out = RunFolder(args.out)
     _require_free(out)
     source, run = _locate(args.checkpoint)
-    from meshwright.checkpoint.export import export_checkpoint
+    from meshwright.checkpoint.huggingface.export import export_checkpoint
 
     with claim(out):
         _require_free(out)

@@ -14,7 +14,7 @@ from meshwright.cli.recipe import Recipe
 from meshwright.errors import MeshwrightError
 
 if TYPE_CHECKING:
-    from meshwright.planner.cost.cluster import Cluster
+    from meshwright.autoplan.cost.cluster import Cluster
 
 _CALIBRATE = "calibrate"
 
@@ -111,7 +111,7 @@ def _check_outputs(outputs: list[Path], inputs: list[Path]) -> None:
 
 
 def _cluster(hardware: str | None, devices: int) -> "Cluster":
-    from meshwright.planner.cost.cluster import PRESETS, Cluster, local_cluster
+    from meshwright.autoplan.cost.cluster import PRESETS, Cluster, local_cluster
 
     if hardware is None:
         return local_cluster(devices)
@@ -129,10 +129,10 @@ def _cluster(hardware: str | None, devices: int) -> "Cluster":
 def _plan(args: argparse.Namespace, config: Any, length: int, cluster: "Cluster") -> None:
     import torch
 
-    from meshwright.planner.search.auto import find_plan
-    from meshwright.planner.search.explain import explanation
-    from meshwright.planner.search.plan_file import plan_text
-    from meshwright.planner.search.report import html_report
+    from meshwright.autoplan.auto import find_plan
+    from meshwright.autoplan.plan_file import plan_text
+    from meshwright.autoplan.report.explain import explanation
+    from meshwright.autoplan.report.page import html_report
 
     if args.save_hardware:
         _write(args.save_hardware, cluster.to_json() + "\n")

@@ -52,7 +52,7 @@ def starting_axes(args: argparse.Namespace) -> dict[str, int]:
     if len(named) > 1:
         raise MeshwrightError(f"--{named[0]} and --{named[1]} both set the mesh: give only one")
     if args.plan:
-        from meshwright.planner.search.plan_file import read_plan
+        from meshwright.autoplan.plan_file import read_plan
 
         axes, plan = read_plan(args.plan)
         clashes = [_SETTINGS[name] for name in _given(args, plan)]
@@ -80,9 +80,9 @@ def mesh_and_plan(
     example: Any,
 ) -> "tuple[dict[str, int], Plan]":
     """Every rank calls it. The first one plans, so that all get the same."""
+    from meshwright.autoplan.plan_file import read_plan
     from meshwright.comm import world
     from meshwright.plan.plan import Plan
-    from meshwright.planner.search.plan_file import read_plan
 
     if args.plan:
         return read_plan(args.plan)
@@ -104,9 +104,9 @@ def mesh_and_plan(
 def _search(
     args: argparse.Namespace, devices: int, plan: "Plan", model: Any, optimizer: Any, example: Any
 ) -> tuple[dict[str, int], str]:
-    from meshwright.planner.cost.cluster import local_cluster
-    from meshwright.planner.search.auto import find_plan
-    from meshwright.planner.search.units import size_text, time_text
+    from meshwright.autoplan.auto import find_plan
+    from meshwright.autoplan.cost.cluster import local_cluster
+    from meshwright.autoplan.units import size_text, time_text
 
     cluster = local_cluster(devices)
     planned = find_plan(

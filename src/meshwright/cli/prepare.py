@@ -13,7 +13,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from meshwright.checkpoint.repository import Repository
+from meshwright.checkpoint.huggingface.repository import Repository
 from meshwright.cli import pretrained
 from meshwright.cli.claim import Claim, claim
 from meshwright.cli.recipe import Recipe

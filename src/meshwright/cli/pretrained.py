@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from meshwright import limits
-from meshwright.checkpoint.repository import Repository
+from meshwright.checkpoint.huggingface.repository import Repository
 from meshwright.errors import MeshwrightError
 
 # Where peft puts the model that it wraps.
@@ -86,7 +86,7 @@ def _check_counts(fields: dict[str, Any]) -> dict[str, Any]:
 
 def require_weights(repository: Repository, config: Any) -> None:
     """Downloads them once, and finds a missing or truncated file, before the ranks start."""
-    from meshwright.checkpoint.hub import open_weights
+    from meshwright.checkpoint.huggingface.hub import open_weights
 
     model = repository.source
     if getattr(config, "quantization_config", None):

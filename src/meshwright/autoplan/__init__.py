@@ -1,0 +1,1 @@
+"""Choosing a mesh and a plan."""

@@ -1,0 +1,96 @@
+"""`auto_plan`: the quickest mesh and plan that fit. Needs no ranks and no weights."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from meshwright import limits
+from meshwright.autoplan.cost.cluster import Cluster, local_cluster
+from meshwright.autoplan.cost.prediction import Prediction
+from meshwright.autoplan.search.choices import Choice, Space
+from meshwright.autoplan.search.layers import recompute_choices
+from meshwright.autoplan.search.predictor import Predictor
+from meshwright.autoplan.search.search import Findings, Search
+from meshwright.autoplan.search.workload import LossFunction
+from meshwright.errors import PlanError
+from meshwright.layout.mesh import Mesh
+from meshwright.plan.parallelized import parallel_state
+from meshwright.plan.plan import Plan
+from meshwright.tensor.nested import tensors_of
+
+
+@dataclass
+class Planned:
+    predictor: Predictor
+    findings: Findings
+    choice: Choice
+    plan: Plan
+
+    @property
+    def prediction(self) -> Prediction:
+        return self.findings.predictions[self.choice]
+
+
+def auto_plan(
+    model: nn.Module,
+    example: Any,
+    devices: int | Cluster,
+    *,
+    memory: int | None = None,
+    loss_fn: LossFunction | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
+    precision: str | None = None,
+) -> tuple[Mesh, Plan]:
+    """The mesh and plan with the shortest predicted `TrainStep` on batches like `example`.
+
+    A count of `devices` means devices like this host's. `memory` is the bytes that tensors may take
+    on each. Without an `optimizer`, AdamW is assumed. The model may be on the meta device; it is
+    not changed. Nothing is communicated, and equal arguments give equal results.
+    """
+    if not isinstance(devices, Cluster):
+        if type(devices) is not int or devices < 1:
+            raise PlanError(f"devices must be a count above 0 or a Cluster, not {devices!r}")
+        devices = local_cluster(devices)
+    cluster = devices if memory is None else replace(devices, memory=memory)
+    planned = find_plan(model, example, cluster, loss_fn, optimizer, precision)
+    return planned.choice.mesh, planned.plan
+
+
+def find_plan(
+    model: nn.Module,
+    example: Any,
+    cluster: Cluster,
+    loss_fn: LossFunction | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
+    precision: str | None = None,
+    fixed: Mapping[str, Any] | None = None,
+    meshes: int = 1,
+) -> Planned:
+    """`fixed` holds settings of `Choice`; `meshes` is how many of the best meshes to rank."""
+    Plan(precision=precision)
+    if not isinstance(model, nn.Module):
+        raise PlanError(f"the model must be an nn.Module, not {type(model).__name__}")
+    if not isinstance(optimizer, torch.optim.Optimizer | None):
+        raise PlanError(f"the optimizer must be a torch optimizer, not {type(optimizer).__name__}")
+    if any(parallel_state(module) for module in model.modules()):
+        raise PlanError("the model is parallelized already: plan before parallelize")
+    if not tensors_of(example):
+        raise PlanError("the example must be a batch like those to train on, but has no tensor")
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise PlanError("some parameters have no shape yet: run the model once before planning")
+    predictor = Predictor(model, example, cluster, loss_fn, optimizer, precision)
+    findings = Search(predictor, space_of(predictor, fixed)).run(meshes)
+    choice = findings.ranking()[0]
+    return Planned(predictor, findings, choice, predictor.plan(choice))
+
+
+def space_of(predictor: Predictor, fixed: Mapping[str, Any] | None = None) -> Space:
+    recomputes = recompute_choices(predictor.whole.model, predictor.stacks)
+    # `tp` may span a host, and CPU ranks all count as one host's, however many they are.
+    parts, per_host = len(predictor.parts), min(predictor.cluster.per_host, limits.RANKS_ON_A_HOST)
+    return Space(predictor.rows, parts, per_host, recomputes, fixed or {})

@@ -1,0 +1,222 @@
+"""Measuring the ranks at hand.
+
+Ops are timed inside the real programs of a few small networks, on all ranks at once, since an op
+alone in a loop finds warmer caches than it ever will in training.
+"""
+
+from __future__ import annotations
+
+import socket
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from meshwright import _torch
+from meshwright.autoplan.cost.cluster import COLLECTIVES, Cluster, local_cluster
+from meshwright.autoplan.cost.meter import PAGED_BYTES, Meter, Work
+from meshwright.autoplan.cost.replay import walk_rank
+from meshwright.autoplan.cost.stopwatch import Lap, timed
+from meshwright.autoplan.cost.walk import mark_parts
+from meshwright.autoplan.search.choices import Choice
+from meshwright.autoplan.search.workload import Workload
+from meshwright.capture.ir import Node
+from meshwright.comm import world
+from meshwright.comm.group import Group
+from meshwright.compiler.codegen.generate import generate
+
+_SIZES = ((192, 6, 80), (704, 1, 48), (384, 3, 176))
+"""Width, rows and length. On a GPU, width and length are eight times these."""
+_HEAD, _REPEATS = 64, 3
+Sample = tuple[tuple[Work, ...], float]
+
+
+class _Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm, self.gain = nn.LayerNorm(width), nn.Parameter(torch.ones(width))
+        self.mix, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width, bias=False)
+        self.gate, self.up = (nn.Linear(width, 3 * width, bias=False) for _ in range(2))
+        self.down = nn.Linear(3 * width, width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        heads = self.mix(self.norm(x)).unflatten(-1, (-1, _HEAD)).transpose(1, 2).chunk(3, dim=1)
+        mixed = functional.scaled_dot_product_attention(*heads)
+        x = x + self.out(mixed.transpose(1, 2).flatten(2))
+        y = self.gain * (x * (x.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt())
+        return x + self.down(functional.silu(self.gate(y)) * self.up(y))
+
+
+def _loss(model: nn.Module, tokens: Tensor) -> Tensor:
+    return functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten())
+
+
+def calibrate(devices: int | None) -> Cluster:
+    everyone = world.group(tuple(range(world.world_size())))
+    hosts = everyone.all_gather_json(socket.gethostname())
+    device, per_host = world.local_device(), hosts.count(hosts[0])
+    base = local_cluster(devices or len(hosts))
+    if len(hosts) > 1 and device.type == "cpu":
+        base = Cluster.preset("cpu", base.devices, per_host=per_host)
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        figures = _computing(base, device, everyone)
+    near = tuple(rank for rank, host in enumerate(hosts) if host == hosts[world.rank()])
+    far = tuple(hosts.index(host) for host in dict.fromkeys(hosts))
+    for kind, ranks in (("host", near), ("network", far)):
+        if len(ranks) > 1 and world.rank() in ranks:
+            figures[f"{kind}_latency"], figures[f"{kind}_bandwidth"] = _links(ranks, device)
+    figures["memory"] = base.memory
+    measured = _typical(everyone.all_gather_json(figures))
+    return replace(base, name="these devices", **{**measured, "memory": int(measured["memory"])})
+
+
+def _typical(reports: list[Any]) -> Any:
+    """The median over the ranks that have a figure, to three digits."""
+    if not isinstance(reports[0], dict):
+        return float(f"{statistics.median(reports):.3g}")
+    return {key: _typical([each[key] for each in reports if key in each]) for key in reports[0]}
+
+
+def _seconds(run: Callable[[], Any], device: torch.device, repeats: int = 5) -> float:
+    times = []
+    for _ in range(repeats + 1):
+        start = time.perf_counter()
+        run()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])
+
+
+def _run_network(
+    size: tuple[int, int, int], base: Cluster, device: torch.device, everyone: Group
+) -> tuple[list[Sample], Callable[[], Any]]:
+    """Each node's work and time, and a way to run the program without the stopwatch."""
+    width, rows, length = size
+    with torch.device("meta"):
+        ends = nn.Embedding(12 * width, width), nn.Linear(width, 12 * width, bias=False)
+        model = nn.Sequential(ends[0], _Block(width), _Block(width), ends[1])
+    tokens = torch.randint(12 * width, (rows, length), device=device)
+    workload = Workload(model, tokens, _loss, None, device)
+    step = workload.partitioned(Choice().grid, Choice().plan(None))
+    mark_parts(step, lambda node: 0)
+    walk = walk_rank(step, 0, base, Meter())[0]
+    inputs, outputs = list(walk.program.inputs.values()), list(walk.program.outputs.values())
+    tensors = [
+        torch.randn(value.shape, device=device) / 32 if value.dtype.is_floating_point else tokens
+        for value in inputs
+    ]
+    laps: list[Lap] = []
+    lowerings = (timed(walk.lowering.lower, device, laps), walk.lowering.lower)
+    watched, plain = (generate(inputs, walk.program.nodes, outputs, each) for each in lowerings)
+
+    def run(function: Any = plain) -> None:
+        with torch.no_grad(), _torch.below_autograd():
+            function(list(tensors))
+
+    run()
+    everyone.barrier()
+    for _ in range(_REPEATS):
+        run(watched)
+    times: dict[Node, list[float]] = defaultdict(list)
+    for node, start, end in laps:
+        times[node].append(end - start)
+    return [(walk.works[node], statistics.median(times[node])) for node in times], run
+
+
+def _computing(base: Cluster, device: torch.device, everyone: Group) -> dict[str, Any]:
+    samples, run = _run_network((_HEAD, 1, 2), base, device, everyone)
+    idle = replace(base, op_latency=1.0, op_bandwidth={})
+    latency = _seconds(run, device, 9) / sum(w.seconds(idle) for works, _ in samples for w in works)
+    figures: dict[str, Any] = {"op_latency": latency}
+    scale = 1 if device.type == "cpu" else 8
+    samples = [
+        sample
+        for width, rows, length in _SIZES
+        for sample in _run_network((width * scale, rows, length * scale), base, device, everyone)[0]
+    ]
+    figures |= _rates(samples, latency)
+    side = 256 * scale**2 // (1 if scale == 1 else 2)
+    square = torch.ones(side, side, dtype=torch.bfloat16, device=device)
+    figures["half_flops"] = 2 * side**3 / _seconds(lambda: square @ square, device)
+    weights = [torch.ones(2**20 * scale, device=device).requires_grad_() for _ in range(12)]
+    for weight in weights:
+        weight.grad = torch.ones_like(weight)
+    # It reads and writes four tensors, as its schema has it.
+    touched = 8 * sum(weight.nbytes for weight in weights)
+    fused = _seconds(torch.optim.AdamW(weights, fused=True).step, device)
+    figures["op_bandwidth"]["_fused_adamw_"] = touched / fused
+    if device.type == "cpu":
+        used = torch.ones(2 * PAGED_BYTES, dtype=torch.uint8)
+        fresh, again = (
+            _seconds(run, device) for run in (lambda: torch.ones_like(used), used.zero_)
+        )
+        figures["paging_bandwidth"] = used.nbytes / max(fresh - again, again / 100)
+    return figures
+
+
+def _rates(samples: list[Sample], latency: float) -> dict[str, Any]:
+    """A node counts for the op in it that touches most."""
+    by_name: dict[str, list[tuple[float, float, float]]] = defaultdict(list)
+    for works, seconds in samples:
+        if touched := sum(work.touched for work in works):
+            main = max(works, key=lambda work: work.touched)
+            name = "attention" if "attention" in main.name else "mm" if main.flops else main.name
+            own = max(seconds - latency * len(works), seconds / 10)
+            by_name[name].append((sum(work.flops for work in works), touched, own))
+    products, attention = (numpy.array(by_name.pop(name)) for name in ("mm", "attention"))
+    totals = {name: numpy.sum(rows, axis=0) for name, rows in by_name.items()}
+    _, touched, seconds = numpy.sum(list(totals.values()), axis=0)
+    bandwidths = {name: t[1] / t[2] for name, t in totals.items() if t[2] > seconds / 100}
+    # A product pays for its arithmetic, and for reading operands that are too thin to hide it.
+    weights = products[:, 2:] ** -0.5
+    fitted = numpy.linalg.lstsq(products[:, :2] * weights, products[:, 2] * weights[:, 0])[0]
+    sums = products.sum(axis=0)
+    per_byte = numpy.clip(fitted[1], 0.01 * sums[2] / sums[1], 0.6 * sums[2] / sums[1])
+    flops = sums[0] / (sums[2] - per_byte * sums[1])
+    return {
+        "flops": flops,
+        "attention_efficiency": attention[:, 0].sum() / attention[:, 2].sum() / flops,
+        "memory_bandwidth": touched / seconds,
+        "op_bandwidth": bandwidths | dict.fromkeys(("mm", "addmm", "addmm_", "bmm"), 1 / per_byte),
+    }
+
+
+def _links(ranks: tuple[int, ...], device: torch.device) -> tuple[Any, Any]:
+    """Each collective's latency for a hop, and its bandwidth, from a small and a large message."""
+    group, count = world.group(ranks), len(ranks)
+    after, before = (ranks[(group.index + step) % count] for step in (1, -1))
+
+    def measure(name: str, elements: int) -> float:
+        # Several buffers in turn, since training does not send the same memory twice running.
+        buffers = [torch.zeros(count, elements, device=device) for _ in range(4)]
+
+        def run() -> None:
+            buffers.append(source := buffers.pop(0))
+            target = torch.empty_like(source)
+            starts: dict[str, Callable[[], Any]] = {
+                "all_reduce": lambda: group.all_reduce(source),
+                "reduce_scatter": lambda: group.reduce_scatter(target[0], list(source)),
+                "all_gather": lambda: group.all_gather(list(target), source[0]),
+                "all_to_all": lambda: group.all_to_all(list(target), list(source)),
+                "exchange": lambda: world.exchange([(after, source[0])], [(before, target[0])]),
+            }
+            starts[name]().wait()
+
+        return _seconds(run, device, 9)
+
+    latencies, bandwidths = {}, {}
+    elements = (2**19 if device.type == "cpu" else 2**24) // count
+    for name in COLLECTIVES:
+        hops = {"all_reduce": 2 * (count - 1), "exchange": 1}.get(name, count - 1)
+        small, large = measure(name, 1), measure(name, elements)
+        latencies[name] = small / hops
+        bandwidths[name] = 4 * elements * hops / max(large - small, large / 10)
+    return latencies, bandwidths

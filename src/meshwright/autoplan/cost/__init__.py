@@ -1,0 +1,1 @@
+"""Predicting the time and the memory of a step from its compiled program."""

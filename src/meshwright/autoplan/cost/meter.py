@@ -1,0 +1,208 @@
+"""What one rank's kernel for a node does: its arithmetic, the bytes it touches, what it allocates.
+
+The kernel itself runs, on fake tensors with the rank's shapes and strides. So a reshape that has
+to copy, an op done in place and the temporaries of a custom kernel all show.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from meshwright import _torch
+from meshwright.autoplan.cost.cluster import Cluster
+from meshwright.capture.ir import Node, Value
+from meshwright.capture.printer import op_label
+from meshwright.compiler.codegen.lower import Lowering
+from meshwright.compiler.pipeline.costs import flops
+from meshwright.rules.call import bind, hashable, leaves, map_leaves
+
+Shape = tuple[int, ...]
+
+PAGED_BYTES = 32 << 20
+"""From this size on, the C library maps a tensor's memory afresh each time."""
+_VIEW_SHARE = 0.3
+"""The latency of an op that touches no memory, as a share of that of the others."""
+_PICKS = ("embedding", "index", "index_select", "gather", "nll_loss_forward")
+"""These read only as much as they write."""
+_IN_PLACE_PRODUCTS = {
+    "addmm_": torch.ops.aten.addmm.default,
+    "baddbmm_": torch.ops.aten.baddbmm.default,
+}
+
+
+class Work(NamedTuple):
+    """One ATen op."""
+
+    name: str
+    touched: int = 0
+    flops: float = 0
+    is_half: bool = False
+    paged: int = 0
+
+    def seconds(self, cluster: Cluster) -> float:
+        if not self.touched:
+            return cluster.op_latency * _VIEW_SHARE
+        rate = cluster.half_flops if self.is_half else cluster.flops
+        rate *= cluster.attention_efficiency if "attention" in self.name else 1
+        bandwidth = cluster.op_bandwidth.get(self.name, cluster.memory_bandwidth)
+        busy = self.flops / rate + self.touched / bandwidth
+        return cluster.op_latency + busy + self.paged / (cluster.paging_bandwidth or math.inf)
+
+
+class Made(NamedTuple):
+    strides: Shape
+    shares: int | None
+    """The operand whose memory it lies in, if any."""
+    size: int
+
+
+class Metered(NamedTuple):
+    works: tuple[Work, ...]
+    results: tuple[Made, ...]
+    peak: int
+    """The most that it had allocated at once, results included."""
+
+
+def paged(size: int) -> int:
+    return size if size >= PAGED_BYTES else 0
+
+
+def dense_strides(shape: Shape) -> Shape:
+    return tuple(math.prod(max(1, size) for size in shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def is_dense(shape: Shape, strides: Shape) -> bool:
+    wanted = dense_strides(shape)
+    return all(size <= 1 or a == b for size, a, b in zip(shape, strides, wanted, strict=True))
+
+
+class Counting(_torch.DispatchMode):
+    """Notes the work of each op, and follows the memory that the ops allocate."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.works: list[Work] = []
+        self.held = self.peak = 0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        returned = op(*args, **kwargs)
+        if op.namespace in ("prim", "profiler"):
+            return returned
+        operands, results = list(leaves(Tensor, args, kwargs)), list(leaves(Tensor, [returned], {}))
+        known = set(map(_torch.storage_identity, operands))
+        fresh = [each for each in results if _torch.storage_identity(each) not in known]
+        for tensor in fresh:
+            storage = tensor.untyped_storage()
+            self.held += storage.nbytes()
+            weakref.finalize(storage, self._release, storage.nbytes())
+        self.peak = max(self.peak, self.held)
+        self.works.append(_work(op, bind(op, args, kwargs), operands, fresh))
+        return returned
+
+    def _release(self, size: int) -> None:
+        self.held -= size
+
+
+def _work(op: Any, named: dict[str, Any], operands: list[Tensor], fresh: list[Tensor]) -> Work:
+    name = _torch.op_name(op)
+    changed = [
+        named[argument.name]
+        for argument in _torch.schema_of(op).arguments
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+    written = [*fresh, *leaves(Tensor, changed, {})]
+    writes, reads = sum(map(_bytes, written)), sum(map(_bytes, operands))
+    fresh_pages = sum(paged(_bytes(tensor)) for tensor in fresh)
+    if "empty" in name:  # its pages cost time later, where they are first written
+        return Work(name, min(1, fresh_pages), paged=fresh_pages)
+    if not writes:
+        return Work(name)
+    if name in _PICKS:
+        reads = min(reads, writes)
+    elif name.endswith("_like") or name.startswith("new_"):
+        reads = 0
+    args = tuple(Value.of(arg) if isinstance(arg, Tensor) else arg for arg in named.values())
+    count = flops(Node(_IN_PLACE_PRODUCTS.get(name, op), args, {}, list(map(Value.of, written))))
+    count = count // 2 if named.get("is_causal") else count
+    return Work(name, reads + writes, count, written[0].itemsize == 2, fresh_pages)
+
+
+def _bytes(tensor: Tensor) -> int:
+    """A broadcast dim is read once."""
+    sizes = (size for size, step in zip(tensor.shape, tensor.stride(), strict=True) if step)
+    return math.prod(sizes) * tensor.itemsize if tensor.numel() else 0
+
+
+class Meter:
+    """Remembers what it has seen, so that repeated layers and like plans share the work."""
+
+    def __init__(self) -> None:
+        self._fake = _torch.FakeTensorMode(allow_non_fake_inputs=True)
+        self._known: dict[Any, Metered] = {}
+
+    def measure(
+        self, node: Node, lowering: Lowering, strides: Sequence[Shape], ending: Sequence[bool]
+    ) -> Metered:
+        """`ending` says of each operand whether this is its last use."""
+        rank = lowering.rank
+        shapes = [value.placed.local_shape(rank) for value in node.operands]
+        made = [value.placed.local_shape(rank) for value in node.made]
+        arguments = map_leaves(Value, lambda v: (v.dtype, v.node and v.node.op), node.args, {})[0]
+        key = (
+            node.op,
+            op_label(node),
+            hashable(arguments, {k: v for k, v in node.kwargs.items() if not isinstance(v, Value)}),
+            *map(tuple, (shapes, made, strides, ending)),
+        )
+        if key not in self._known:
+            try:
+                self._known[key] = self._run(node, lowering, shapes, strides)
+            except (RuntimeError, *_torch.CAPTURE_FAILURES):  # it looks at values
+                self._known[key] = _by_bytes(node, shapes, made)
+        return self._known[key]
+
+    def _run(
+        self, node: Node, lowering: Lowering, shapes: list[Shape], strides: Sequence[Shape]
+    ) -> Metered:
+        instruction = lowering.lower(node)
+        with torch.no_grad(), _torch.quiet_fakes(), self._fake:
+            tensors = {
+                value: torch.empty_strided(shape, steps, dtype=value.dtype, device=value.device)
+                for value, shape, steps in zip(node.operands, shapes, strides, strict=True)
+            }
+            args, kwargs = map_leaves(Value, tensors.get, instruction.args, instruction.kwargs)
+            with Counting() as counting:
+                returned = instruction.function(*args, **kwargs)
+        given = [_torch.storage_identity(tensors[value]) for value in node.operands]
+        results = []
+        listed = returned if instruction.unpacks else [returned]
+        for value, tensor in zip(node.results, listed, strict=False):
+            if value is not None:
+                identity = _torch.storage_identity(tensor)
+                shares = given.index(identity) if identity in given else None
+                results.append(Made(tensor.stride(), shares, tensor.untyped_storage().nbytes()))
+        return Metered(tuple(counting.works), tuple(results), counting.peak)
+
+
+def _by_bytes(node: Node, shapes: list[Shape], made: list[Shape]) -> Metered:
+    def sizes(values: list[Value], local: list[Shape]) -> list[int]:
+        return [math.prod(shape) * v.dtype.itemsize for v, shape in zip(values, local, strict=True)]
+
+    written = sizes(node.made, made)
+    share = math.prod(made[0]) / max(1, node.made[0].numel) if made else 0
+    work = Work(
+        node.name,
+        sum(sizes(node.operands, shapes)) + sum(written),
+        flops(node) * share,
+        bool(made) and node.made[0].dtype.itemsize == 2,
+        sum(map(paged, written)),
+    )
+    results = (Made(dense_strides(s), None, n) for s, n in zip(made, written, strict=True))
+    return Metered((work,), tuple(results), sum(written))

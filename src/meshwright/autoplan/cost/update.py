@@ -1,0 +1,107 @@
+"""The cost of the update, learnt by stepping a copy of the optimizer on a few small tensors."""
+
+from __future__ import annotations
+
+import inspect
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from meshwright.autoplan.cost.cluster import Cluster
+from meshwright.autoplan.cost.meter import Counting, Work, paged
+from meshwright.tensor.nested import tensors_of
+
+_SIDE, _TENSORS = 64, 4
+_NORM_AND_CLIP = 3
+"""Passes over the gradients: one to measure them, and two to scale them."""
+_PARAMETER_LATENCIES, _DISPATCH_LATENCIES, _STEP_LATENCIES = 12, 4, 100
+"""Python's time for each parameter, each eager op and each step, in op latencies."""
+
+
+class Weight(NamedTuple):
+    size: int
+    updated: int
+    """Bytes on one rank: those that it stores, and those that its optimizer changes."""
+
+
+@dataclass(frozen=True)
+class UpdateCost:
+    """All but `ops` are multiples of the parameters' bytes."""
+
+    state: float
+    passes: tuple[tuple[str, float], ...]
+    allocations: float
+    scratch_of_largest: float
+    scratch_of_all: float
+    ops: float
+
+    @staticmethod
+    def of(optimizer: torch.optim.Optimizer | None, cluster: Cluster) -> UpdateCost:
+        """One that cannot be copied, or none, counts as a default AdamW."""
+        if optimizer is not None:
+            accepted = inspect.signature(type(optimizer)).parameters
+            given = {**optimizer.defaults, **optimizer.param_groups[0]}
+            options = {key: given[key] for key in given if key in accepted and key != "params"}
+            try:
+                return _probe(type(optimizer), options, cluster)
+            except Exception:  # other people's optimizers can fail in any way
+                pass
+        return _probe(torch.optim.AdamW, {"foreach": None}, cluster)
+
+    def state_bytes(self, weights: Iterable[Weight]) -> int:
+        return int(self.state * sum(_trained(weights)))
+
+    def scratch_bytes(self, weights: Iterable[Weight]) -> int:
+        sizes = _trained(weights)
+        largest = max(sizes, default=0)
+        return int(self.scratch_of_largest * largest + self.scratch_of_all * sum(sizes))
+
+    def seconds(self, weights: Iterable[Weight], parameters: int, cluster: Cluster) -> float:
+        """`parameters` counts those of all stages, since every rank walks through them all."""
+        sizes = _trained(weights)
+        passes = [*self.passes, ("mul_", _NORM_AND_CLIP)]
+        works = [Work(name, int(count * sum(sizes))) for name, count in passes]
+        works.append(Work("empty", 1, paged=int(self.allocations * sum(map(paged, sizes)))))
+        # A GPU is kept busy while Python prepares the next op.
+        each = _PARAMETER_LATENCIES + _DISPATCH_LATENCIES * self.ops * (cluster.device == "cpu")
+        python = cluster.op_latency * (_STEP_LATENCIES + parameters * each)
+        return python + sum(work.seconds(cluster) for work in works)
+
+
+def _trained(weights: Iterable[Weight]) -> list[int]:
+    return [weight.updated for weight in weights if weight.updated]
+
+
+def _probe(kind: Any, options: dict[str, Any], cluster: Cluster) -> UpdateCost:
+    if cluster.device == "cuda" and options.get("foreach", False) is None:
+        options = {**options, "foreach": not options.get("fused")}
+    size = _SIDE * _SIDE * 4
+
+    def second_step(count: int) -> tuple[Counting, int]:
+        parameters = [torch.ones(_SIDE, _SIDE, device="cpu").requires_grad_() for _ in range(count)]
+        for parameter in parameters:
+            parameter.grad = torch.ones_like(parameter)
+        optimizer = kind(parameters, **options)
+        optimizer.step()
+        with Counting() as counting:
+            optimizer.step()
+        return counting, sum(t.nbytes for t in tensors_of(list(optimizer.state.values())) if t.ndim)
+
+    with torch.random.fork_rng([]):
+        (few, state), (many, _) = second_step(_TENSORS), second_step(2 * _TENSORS)
+    of_all = max(0.0, (many.peak - few.peak) / (_TENSORS * size))
+    large = [work for work in few.works if work.touched >= size]
+    passes: dict[str, float] = defaultdict(float)
+    for work in large:
+        passes[work.name] += work.touched / (_TENSORS * size)
+    return UpdateCost(
+        state / (_TENSORS * size),
+        tuple(passes.items()),
+        sum(not work.name.endswith("_") for work in large) / _TENSORS,
+        max(0.0, few.peak / size - _TENSORS * of_all),
+        of_all,
+        (len(many.works) - len(few.works)) / _TENSORS,
+    )

@@ -1,0 +1,290 @@
+"""One rank's program, node by node: how long each takes, what it sends, and the memory in use.
+
+Memory is freed where the generated code frees it: after a value's last use.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+from meshwright.autoplan.cost.cluster import Cluster
+from meshwright.autoplan.cost.meter import Meter, Shape, Work, dense_strides, is_dense, paged
+from meshwright.capture.ir import Builtin, Graph, Node, Role, Sink, Source, Value
+from meshwright.capture.printer import bytes_moved, op_label
+from meshwright.compiler.codegen.lower import Lowering
+from meshwright.compiler.driver import Partitioned
+from meshwright.compiler.pipeline.timing import When
+from meshwright.layout.mesh import Grid
+from meshwright.layout.placement import Split
+from meshwright.layout.reshard import Move, Step
+from meshwright.schedule.actions import Action, Kind
+
+SHARED = -1
+"""The part of what depends on no weight, such as masks: every stage makes its own."""
+_KINDS = list(Kind)
+
+
+def mark_parts(step: Partitioned, part_of: Callable[[Node], int]) -> None:
+    """Store each node's part of the model and kind of action in its position.
+
+    Positions have served their purpose by now, and the later passes copy them to new nodes.
+    """
+    blocks = step.timing.blocks.items()
+    kinds = {node: kind for (kind, _), nodes in blocks for node in nodes}
+    for node in step.graph.nodes:
+        kind = kinds.get(node, Kind.FORWARD if node.role is Role.FORWARD else Kind.BACKWARD)
+        part = SHARED if step.timing.of_node[node] is When.ANY_TIME else part_of(node)
+        node.position = part * len(_KINDS) + _KINDS.index(kind)
+
+
+class Transfer(NamedTuple):
+    label: str
+    size: int
+    seconds: float
+    channel: Grid | str
+    """A collective's axis, or the other stage of a send or a receive."""
+    ticket: Value
+    op: Builtin
+
+
+class Event(NamedTuple):
+    action: Action
+    """Its `stage` is the part."""
+    seconds: float
+    peak: int
+    level: int
+    starts: Transfer | None = None
+    waits: Value | None = None
+
+
+class Holdings(NamedTuple):
+    """Bytes by part. `flowing` is the share that nodes of a microbatch allocated."""
+
+    total: Counter[int]
+    flowing: Counter[int]
+
+
+@dataclass(eq=False)
+class _Memory:
+    size: int
+    part: int
+    is_flowing: bool
+    users: int = 0
+
+
+class Walk:
+    """Levels leave out the program's inputs, but include what belongs to `SHARED`."""
+
+    def __init__(self, program: Graph, grid: Grid, rank: int, cluster: Cluster, meter: Meter):
+        self.program, self.rank, self.cluster, self.meter = program, rank, cluster, meter
+        self.lowering = Lowering(program, rank, grid.coordinate(rank))
+        self.events: list[Event] = []
+        self.works: dict[Node, tuple[Work, ...]] = {}
+        self.after: dict[tuple[Kind, int], Holdings] = {}
+        """At the end of each kind of work on each microbatch."""
+        self.shared_levels: list[int] = []
+        self.shared_peak = self.level = 0
+        self._held = Holdings(Counter(), Counter())
+        self._memories: dict[Value, list[_Memory]] = {
+            value: [] for value in program.inputs.values()
+        }
+        self._strides = {value: dense_strides(self._shape(value)) for value in self._memories}
+        self._arriving: dict[Value, list[_Memory]] = {}
+        self._last_use: dict[Value, Node | None] = {
+            value: node for node in program.nodes for value in (*node.made, *node.operands)
+        }
+        self._last_use |= dict.fromkeys(program.outputs.values())
+        self._run()
+
+    def input_bytes(self) -> int:
+        """Of the buffers and the batch."""
+        inputs = self.program.inputs.items()
+        return sum(
+            value.numel * value.dtype.itemsize
+            for (source, _), value in inputs
+            if source is not Source.PARAMETER
+        )
+
+    def copied_gradients(self) -> int:
+        """The bytes of those that the update cannot take as they are."""
+        return sum(
+            self._bytes(value)
+            for value in self.program.sinks(Sink.GRADIENT).values()
+            if not self._is_dense(value) or not self.lowering.holds_alone(value)
+        )
+
+    def _run(self) -> None:
+        for node, action in zip(self.program.nodes, self._actions(), strict=True):
+            if self.events and self.events[-1].action[::2] != action[::2]:
+                self._note_holdings()
+            before, shared = self.level, self._held.total[SHARED]
+            starts = waits = None
+            if node.op in (Builtin.START, Builtin.SEND, Builtin.RECEIVE):
+                seconds, extra, starts = self._start(node)
+            elif node.op is Builtin.WAIT:
+                seconds, extra, waits = self.cluster.op_latency, 0, node.operands[0]
+                self._finish(node)
+            else:
+                seconds, extra = self._compute(node)
+            peak = max(self.level, before + extra)
+            self.shared_levels.append(max(shared, self._held.total[SHARED]))
+            self.shared_peak = max(self.shared_peak, self.shared_levels[-1])
+            for value in dict.fromkeys((*node.operands, *node.made)):
+                if self._last_use[value] is node:
+                    self._release(self._memories.pop(value, []))
+            self.events.append(Event(action, seconds, peak, self.level, starts, waits))
+        if self.events:
+            self._note_holdings()
+
+    def _note_holdings(self) -> None:
+        kind, _, microbatch = self.events[-1].action
+        self.after[kind, microbatch] = Holdings(self._held.total.copy(), self._held.flowing.copy())
+
+    def _actions(self) -> Iterator[Action]:
+        """Communication is moved about, so it counts for the action that it interrupts."""
+        marks = []
+        for node in self.program.nodes:
+            part, kind = divmod(node.position, len(_KINDS))
+            is_own = node.microbatch is not None and not isinstance(node.op, Builtin)
+            is_mark = is_own and part != SHARED and not node.is_view
+            marks.append(Action(_KINDS[kind], part, node.microbatch or 0) if is_mark else None)
+        current = next(filter(None, marks), Action(Kind.FORWARD, 0, 0))
+        for mark in marks:
+            yield (current := mark or current)
+
+    def _shape(self, value: Value) -> Shape:
+        return value.placed.local_shape(self.rank)
+
+    def _bytes(self, value: Value) -> int:
+        return math.prod(self._shape(value)) * value.dtype.itemsize
+
+    def _is_dense(self, value: Value) -> bool:
+        return is_dense(self._shape(value), self._strides[value])
+
+    def _allocate(self, size: int, node: Node) -> _Memory:
+        memory = _Memory(size, node.position // len(_KINDS), node.microbatch is not None)
+        self._count(memory, size)
+        return memory
+
+    def _count(self, memory: _Memory, change: int) -> None:
+        self.level += change
+        self._held.total[memory.part] += change
+        self._held.flowing[memory.part] += change * memory.is_flowing
+
+    def _hold(self, value: Value, memories: list[_Memory]) -> None:
+        self._memories[value] = memories
+        for memory in memories:
+            memory.users += 1
+
+    def _release(self, memories: list[_Memory]) -> None:
+        for memory in memories:
+            memory.users -= 1
+            if not memory.users:
+                self._count(memory, -memory.size)
+
+    def _compute(self, node: Node) -> tuple[float, int]:
+        strides = [self._strides[value] for value in node.operands]
+        last_use, memories = self.lowering.last_use, self.lowering.memories
+        ending = [last_use.get(memories[value][0]) is node for value in node.operands]
+        metered = self.meter.measure(node, self.lowering, strides, ending)
+        self.works[node] = metered.works
+        for value, (steps, shares, size) in zip(node.made, metered.results, strict=True):
+            self._strides[value] = steps
+            if shares is None:
+                self._hold(value, [self._allocate(size, node)])
+            else:
+                self._hold(value, self._memories[node.operands[shares]])
+        return sum(work.seconds(self.cluster) for work in metered.works), metered.peak
+
+    def _start(self, node: Node) -> tuple[float, int, Transfer]:
+        """Returns the time and the memory that packing takes, and the transfer itself."""
+        steps: list[Step] = node.detail
+        first, ticket, cluster = steps[0], node.made[0], self.cluster
+        reduces = first.move in (Move.ALL_REDUCE, Move.REDUCE_SCATTER)
+        widening = 2 if reduces and ticket.dtype.itemsize == 2 else 1  # sums travel as fp32
+        going = sum(map(self._bytes, node.operands))
+        sizes = [
+            math.prod(step.target.local_shape(self.rank)) * ticket.dtype.itemsize for step in steps
+        ]
+        is_plain = len(steps) == 1 and all(map(self._is_dense, node.operands))
+        held = [memory for value in node.operands for memory in self._memories[value]]
+        packed = 0
+        if first.move is Move.ALL_REDUCE:
+            is_last = self._last_use[node.operands[0]] is node and [m.users for m in held] == [1]
+            in_place = is_plain and is_last and widening == 1
+            results = held if in_place else [self._allocate(going, node)]
+            copied = 0 if in_place else going
+        else:
+            results = [self._allocate(size, node) for size in ([sum(sizes)] if reduces else sizes)]
+            if not is_plain or not _moves_blocks(first):
+                packed = max(going, sum(sizes))
+            copied = packed
+        packed += 2 * going * (widening - 1)
+        copied += 3 * going * (widening - 1)
+        reads_on = node.op is Builtin.SEND or cluster.overlap
+        self._arriving[ticket] = results
+        self._hold(ticket, [*results, *held, self._allocate(packed, node)] if reads_on else results)
+        fresh = sum(paged(memory.size) for memory in results if results is not held) + paged(packed)
+        seconds = Work("copy_", 2 * copied + 1, paged=fresh).seconds(cluster)
+        extra = sum(memory.size for memory in results if results is not held) + packed
+        return (
+            seconds + (len(steps) - 1) * cluster.op_latency,
+            extra,
+            self._transfer(node, widening),
+        )
+
+    def _transfer(self, node: Node, widening: int) -> Transfer:
+        step, cluster = node.detail[0], self.cluster
+        size = bytes_moved(node, self.rank) * widening
+        channel: Grid | str
+        if step.axis is not None:
+            grid, label = step.source.grid, op_label(node)
+            ranks, hosts = (
+                grid.sizes[step.axis],
+                hosts_along(grid, step.axis, cluster.per_host, cluster.devices),
+            )
+            channel = grid.names[step.axis]
+        elif node.op is Builtin.START:
+            label = channel = step.move.value
+            ranks, hosts = 2, 1 + (len(step.source.grid.ranks) > cluster.per_host)
+        else:
+            label, channel = "send[pp]", (step.source if not node.operands else step.target).grid
+            ranks, hosts = 2, hosts_between(step.source.grid, step.target.grid, cluster.per_host)
+        seconds = cluster.transfer_seconds(step.move, size, ranks, hosts)
+        return Transfer(label, size, seconds, channel, node.made[0], node.op)
+
+    def _finish(self, node: Node) -> None:
+        results = self._arriving.pop(node.operands[0])
+        for index, value in enumerate(node.made):
+            self._strides[value] = dense_strides(self._shape(value))
+            self._hold(value, [results[index]] if len(results) == len(node.made) else results)
+
+
+def _moves_blocks(step: Step) -> bool:
+    """Whether each rank's piece is one block of memory, which needs no packing."""
+    if step.axis is None:
+        return True
+    ends = [layout.placements[step.axis] for layout in (step.source, step.target)]
+    return all(
+        end.dim == 0 and (end.cut.is_contiguous or len(layout.cuts(0)) > 1)
+        for end, layout in zip(ends, (step.source, step.target), strict=True)
+        if isinstance(end, Split)
+    )
+
+
+@lru_cache(maxsize=1024)
+def hosts_along(grid: Grid, axis: int, per_host: int, devices: int) -> int:
+    """The most hosts that one group of an axis spans. A lone grid is repeated over `devices`."""
+    lines = [grid.line(rank, axis) for rank in grid.ranks if not grid.coordinate(rank)[axis]]
+    shifts = {0} if grid.home else {at % per_host for at in range(0, devices, len(grid.ranks))}
+    return max(len({(at + rank) // per_host for rank in line}) for line in lines for at in shifts)
+
+
+def hosts_between(source: Grid, target: Grid, per_host: int) -> int:
+    pairs = zip(source.ranks, target.ranks, strict=True)
+    return 1 + any(a // per_host != b // per_host for a, b in pairs)

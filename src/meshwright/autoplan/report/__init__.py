@@ -1,0 +1,1 @@
+"""Explaining a plan, as text and as a page."""

@@ -1,0 +1,267 @@
+"""The time and memory of a choice: a quick optimistic bound, and a prediction."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from meshwright.autoplan.cost.cluster import Cluster
+from meshwright.autoplan.cost.meter import PAGED_BYTES, Meter
+from meshwright.autoplan.cost.prediction import Prediction
+from meshwright.autoplan.cost.replay import replay
+from meshwright.autoplan.cost.scaling import Profile, scale
+from meshwright.autoplan.cost.update import UpdateCost
+from meshwright.autoplan.search.choices import Choice
+from meshwright.autoplan.search.layers import Stack, lengthened, stacks_of
+from meshwright.autoplan.search.workload import LossFunction, Workload
+from meshwright.capture.batches import batch_size
+from meshwright.comm.buckets import BUCKET_BYTES
+from meshwright.compiler.driver import Partitioned
+from meshwright.compiler.pipeline.stages import boundaries
+from meshwright.errors import InexactError
+from meshwright.layout.reshard import Move
+from meshwright.placement.split import Splitter, level_split
+from meshwright.placement.storage import shares_update
+from meshwright.plan.patterns import is_inside
+from meshwright.plan.plan import Plan
+from meshwright.plan.styles import SplitPoint
+from meshwright.schedule.actions import Kind
+
+_SMALL_PROGRAM, _LARGE_PROGRAM = 4000, 60000
+"""Nodes times microbatches: up to the first a program is always replayed whole, and up to the
+second where its memory comes close to the limit."""
+_CLOSE = 0.15
+_BUBBLES = {"interleaved": 1 / 2, "zero-bubble": 1 / 3, "zero-bubble-v": 1 / 6}
+"""As shares of that of 1F1B."""
+
+
+class Bound(NamedTuple):
+    seconds: float
+    memory: float
+
+
+@dataclass
+class _Floor:
+    """The whole model on one tensor-parallel group. Times and sizes are for one row, or none."""
+
+    row_seconds: list[float]
+    row_kept: list[float]
+    weights: list[int]
+    trained: int
+    prepared: int
+    row_working: float
+    row_shared: float
+    row_paged: float
+    ops: int
+    update_seconds: float
+
+
+class Predictor:
+    def __init__(
+        self,
+        model: nn.Module,
+        example: Any,
+        cluster: Cluster,
+        loss_fn: LossFunction | None = None,
+        optimizer: torch.optim.Optimizer | None = None,
+        precision: str | None = None,
+    ) -> None:
+        self.cluster, self.precision, self.rows = cluster, precision, batch_size(example) or 1
+        has_device = cluster.device == "cuda" and torch.cuda.is_available()
+        device = torch.device("cuda" if has_device else "cpu")
+        shares = shares_update(type(optimizer) if optimizer else torch.optim.AdamW, cluster.device)
+        self.whole = Workload(model, example, loss_fn, precision, device, shares)
+        self.stacks = stacks_of(model)
+        self.short, self.points, self.parts = self._shorten(self.stacks)
+        self.update, self.meter = UpdateCost.of(optimizer, cluster), Meter()
+        self._profiles: dict[tuple[Choice, int], Profile] = {}
+        self.effort = 0
+        """The nodes looked at so far. Unlike a clock, it is the same on every rank."""
+        self._floors: dict[Choice, _Floor] = {}
+        self._splits: dict[Any, list[int]] = {}
+        self._mixes_rows: InexactError | None = None
+
+    def _shorten(self, stacks: list[Stack]) -> tuple[Workload, list[str], list[tuple[str, int]]]:
+        stacks = [stack for stack in stacks if stack.kept < len(stack.layers)]
+        short = replace(self.whole, stacks=stacks) if stacks else self.whole
+        try:
+            points = Splitter(short.model, short.graph()).candidates()
+        except Exception:  # a model may index its layers, and fail in any way with fewer
+            if not stacks:
+                raise
+            return self._shorten([])
+        parts = lengthened(points, stacks)
+        return (short, points, parts) if parts else self._shorten([])
+
+    def _profile(self, choice: Choice, cluster: Cluster) -> Profile:
+        step = self._partitioned(self.short, choice, choice.plan(self.precision), choice.schedule)
+        points = [(name, SplitPoint.BEGINNING) for name in self.points]
+        starts = [start or 0 for start in boundaries(step.graph, points)]
+        return Profile(step, starts, cluster, self.meter)
+
+    def _partitioned(
+        self, workload: Workload, choice: Choice, plan: Plan, schedule: str | None = None
+    ) -> Partitioned:
+        if self._mixes_rows and choice.microbatches > 1:
+            raise self._mixes_rows
+        try:
+            step = workload.partitioned(choice.grid, plan, schedule)
+        except InexactError as error:
+            self._mixes_rows = error if choice.microbatches > 1 else None
+            raise
+        copies = choice.microbatches if schedule is None else min(3, choice.microbatches)
+        self.effort += len(step.graph.nodes) * (3 + copies)
+        return step
+
+    def _floor(self, choice: Choice) -> _Floor:
+        key = Choice(tp=choice.tp, sequence=choice.sequence, recompute=choice.recompute)
+        if key not in self._floors:
+            at_best = replace(self.cluster, paging_bandwidth=None, devices=choice.tp)
+            profile = self._profile(key, at_best)
+            indices = [index for _, index in self.parts]
+            parts = [profile.parts[index] for index in indices]
+            weights = [weight for part in parts for weight in part.weights]
+            ops = [profile.block(Kind.FORWARD, [i], 0).ops for i in indices]
+            ops = [n + profile.block(Kind.BACKWARD, [i], 0).ops for n, i in zip(ops, indices)]
+            overhead = self.cluster.op_latency / 2
+            seconds = [profile.seconds(i) - n * overhead for n, i in zip(ops, indices)]
+            largest = max(weight.size for weight in weights)
+            working = max(b.rise - max(0, b.growth) for b in profile.blocks.values()) - 2 * largest
+            self._floors[key] = _Floor(
+                [max(0.0, each) / self.rows for each in seconds],
+                [part.kept / self.rows for part in parts],
+                [sum(weight.size for weight in part.weights) for part in parts],
+                sum(weight.updated for weight in weights),
+                sum(part.prepared for part in parts),
+                max(0, working) / self.rows,
+                profile.shared / self.rows,
+                profile.most_paged / self.rows,
+                sum(ops),
+                self.update.seconds(weights, 0, self.cluster),
+            )
+        return self._floors[key]
+
+    def bound(self, choice: Choice) -> Bound:
+        """As if all that can overlap did, and the lighter stages' slack filled the bubble."""
+        floor, cluster = self._floor(choice), self.cluster
+        dp, pp, count, zero = choice.dp, choice.pp, choice.microbatches, choice.zero
+        rows, weights = math.ceil(self.rows / dp), sum(floor.weights) / pp
+        gradients, stored = floor.trained / pp, dp if zero else 1
+        updaters = dp if self.whole.shares_update else stored
+        summed = gradients / (dp if zero >= 2 or (updaters > 1 and count == 1) else 1)
+        parts = sorted(floor.row_seconds, reverse=True)
+        # Of the n heaviest parts, some rank gets n / pp, rounded up.
+        heaviest = max(each * (at // pp + 1) for at, each in enumerate(parts))
+        excess = rows * (heaviest - sum(parts) / pp)
+        work = rows * sum(parts) / pp + count * floor.ops * cluster.op_latency / 2 / pp
+        conversions = 3 * floor.prepared / pp * (3 if zero == 3 else 1)
+        work += (count - 1) * (2 * summed + conversions) / cluster.memory_bandwidth
+        bubble = max(_BUBBLES.get(choice.schedule, 1) * (pp - 1), (pp - count) / 2) / count
+        hosts = min(dp, math.ceil(dp * choice.tp / cluster.per_host))
+        moved = gradients * (count if zero >= 2 else 1)
+        moved += gradients if not zero else weights * (2 * count if zero == 3 else 1)
+        talk = cluster.transfer_seconds(Move.ALL_GATHER, moved * (dp - 1) / dp, dp, hosts)
+        busy = max(work, talk) if cluster.overlap else work + talk
+        seconds = busy + max(work * bubble, excess) + floor.update_seconds / pp / updaters
+
+        size = choice.rows(self.rows)
+        kept = sum(floor.row_kept) / pp * size
+        gathered = 0 if zero == 3 else floor.prepared / pp + weights * (zero > 0 and dp > 1)
+        passing = max(kept * min(count, pp) / 2, kept, floor.row_working * size)
+        if choice.splits_backward:  # a stage's inputs and gradients wait for its weight gradients
+            whole = self._floor(replace(choice, recompute=()))
+            passing = max(passing, 0.4 * sum(whole.row_kept) / pp * size * min(count, pp))
+        passing = passing + gathered + summed if count > 1 else max(passing + gathered, summed)
+        resident = weights / stored + self.update.state * gradients / updaters
+        return Bound(seconds, resident + passing + floor.row_shared * rows / 2)
+
+    def pays_for_pages(self, choice: Choice) -> bool:
+        """Whether its tensors are so large that smaller microbatches may be quicker."""
+        largest = self._floor(choice).row_paged * choice.rows(self.rows)
+        return self.cluster.paging_bandwidth is not None and largest >= PAGED_BYTES
+
+    def firsts(self, choice: Choice) -> list[int]:
+        """The part with which each stage but the first begins."""
+        flying = min(choice.microbatches, choice.pp) * choice.rows(self.rows) / 2
+        blend = (flying, choice.dp if choice.zero == 3 else 1) if choice.levels_memory else None
+        key = (choice.stages, choice.tp, blend)
+        if choice.stages > 1 and key not in self._splits:
+            floor = self._floor(choice if blend else Choice(tp=choice.tp))
+            loads = floor.row_seconds
+            if blend:
+                pairs = zip(floor.weights, floor.row_kept, strict=True)
+                loads = [(2 + self.update.state) * w / blend[1] + blend[0] * k for w, k in pairs]
+            self._splits[key] = level_split([load / sum(loads) for load in loads], choice.stages)
+        return self._splits.get(key, [])
+
+    def plan(self, choice: Choice) -> Plan:
+        points = {self.parts[first][0]: SplitPoint.BEGINNING for first in self.firsts(choice)}
+        return choice.plan(self.precision, points or "auto")
+
+    def parameters(self, choice: Choice) -> Iterator[tuple[str, str, int]]:
+        """Each parameter's name, that of its stand-in in the shortened model, and its stage."""
+        points = [(name, SplitPoint.BEGINNING) for name in self.points]
+        owners = Splitter(self.short.model, self.short.graph()).owners(points)
+        last = {index: place for place, (_, index) in enumerate(self.parts)}
+        places = {name: place for place, (name, _) in enumerate(self.parts)}
+        twins = {
+            layer: stack.layers[at]
+            for stack in self.short.stacks
+            for layer, at in zip(stack.layers, stack.stand_ins, strict=True)
+        }
+        for name, _ in self.whole.model.named_parameters():
+            layer = next((each for each in twins if is_inside(name, each)), "")
+            stand_in = twins[layer] + name.removeprefix(layer) if layer else name
+            place = places[layer] if layer else last[owners[name]]
+            yield name, stand_in, bisect.bisect_right(self.firsts(choice), place)
+
+    def scaled(self, choice: Choice) -> Prediction:
+        indices = [index for _, index in self.parts]
+        schedule = "zero-bubble" if choice.splits_backward else "1f1b"
+        flat = replace(choice, pp=1, schedule=schedule, levels_memory=False)
+        size, per_host, profiles = choice.dp * choice.tp, self.cluster.per_host, []
+        for rank in range(choice.pp):
+            # Where some stages straddle two hosts, the others keep their quick links.
+            is_inside_host = per_host % size and rank * size % per_host + size <= per_host
+            cluster = replace(self.cluster, devices=size) if is_inside_host else self.cluster
+            if (key := (flat, cluster.devices)) not in self._profiles:
+                self._profiles[key] = self._profile(flat, cluster)
+            profiles.append(self._profiles[key])
+        edges = pairwise([0, *self.firsts(choice), len(indices)])
+        return scale(
+            profiles,
+            [indices[first:stop] for first, stop in edges],
+            choice.schedule if choice.pp > 1 else "1f1b",
+            choice.microbatches,
+            self._cluster_of(choice),
+            self.update,
+        )
+
+    def replayed(self, choice: Choice) -> Prediction:
+        step = self._partitioned(self.whole, choice, self.plan(choice))
+        return replay(step, self._cluster_of(choice), self.meter, self.update)
+
+    def predict(self, choice: Choice, to_beat: float = math.inf) -> Prediction:
+        """A large program is replayed only if it may take less than `to_beat` seconds."""
+        layers = len(self.parts) / (len(self.points) + 1)
+        nodes = len(self.short.graph().nodes) * layers * choice.microbatches
+        if nodes <= _SMALL_PROGRAM:
+            return self.replayed(choice)
+        prediction = self.scaled(choice)
+        self.effort += sum(len(rank.spans) for rank in prediction.ranks) // 4
+        # Buckets that span layers are what a shortened model gets wrong.
+        margin = _CLOSE * self.cluster.memory + 4 * BUCKET_BYTES
+        is_close = -margin <= prediction.peak - self.cluster.memory <= _CLOSE * self.cluster.memory
+        if prediction.seconds < to_beat and is_close and nodes <= _LARGE_PROGRAM:
+            return self.replayed(choice)
+        return prediction
+
+    def _cluster_of(self, choice: Choice) -> Cluster:
+        return replace(self.cluster, devices=choice.dp * choice.pp * choice.tp)

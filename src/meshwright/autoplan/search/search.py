@@ -1,0 +1,205 @@
+"""Best-first search: choices are predicted in the order of their bounds, while those could win."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import count
+from typing import Any
+
+from meshwright.autoplan.cost.prediction import Prediction
+from meshwright.autoplan.search.choices import Choice, Space
+from meshwright.autoplan.search.predictor import Bound, Predictor
+from meshwright.autoplan.units import size_text
+from meshwright.capture.garbage import collecting_once
+from meshwright.errors import MeshwrightError, PlanError
+
+_EFFORT = 300_000
+"""In nodes looked at: about a minute's work."""
+_TIE = 0.99
+"""A bound this near the best prediction is not worth following."""
+_MOST_DEVICES = 8192
+
+
+@dataclass
+class Findings:
+    limit: int
+    bounds: dict[Choice, Bound] = field(default_factory=dict)
+    predictions: dict[Choice, Prediction] = field(default_factory=dict)
+    refusals: dict[Choice, str] = field(default_factory=dict)
+    best_by_mesh: dict[Choice, Choice] = field(default_factory=dict)
+    is_cut_short: bool = False
+    """Whether the effort ran out while some bounds were still below the best prediction."""
+
+    def ranking(self) -> list[Choice]:
+        """Each mesh's quickest choice that fits, the quickest first."""
+        return sorted(self.best_by_mesh.values(), key=lambda c: self.predictions[c].seconds)
+
+    def seconds_on(self, mesh: Choice) -> float:
+        best = self.best_by_mesh.get(mesh)
+        return self.predictions[best].seconds if best else math.inf
+
+    def note(self, choice: Choice, prediction: Prediction) -> bool:
+        """Says whether it fits."""
+        self.predictions[choice] = prediction
+        fits = prediction.peak <= self.limit
+        if fits and prediction.seconds < self.seconds_on(mesh_of(choice)):
+            self.best_by_mesh[mesh_of(choice)] = choice
+        return fits
+
+
+def mesh_of(choice: Choice) -> Choice:
+    return Choice(choice.dp, choice.pp, choice.tp)
+
+
+class Search:
+    def __init__(self, predictor: Predictor, space: Space) -> None:
+        self.predictor, self.space = predictor, space
+        self.findings = Findings(predictor.cluster.memory)
+        self._queue: list[tuple[float, int, Choice]] = []
+        self._order = count()
+        self._gaps: dict[Any, float] = {}
+        """By kin, the least ratio of a prediction to its bound."""
+
+    def run(self, meshes: int = 1) -> Findings:
+        """Look for the best choice on each of the `meshes` quickest meshes."""
+        findings, devices = self.findings, self.predictor.cluster.devices
+        for choice in self.space.quick(devices):
+            self._offer(choice)
+        while self._queue:
+            place, _, choice = heapq.heappop(self._queue)
+            seconds = findings.bounds[choice].seconds / _TIE
+            best = [findings.predictions[each].seconds for each in findings.ranking()]
+            if seconds >= min([findings.seconds_on(mesh_of(choice)), *best[meshes - 1 :]]):
+                continue
+            if self.predictor.effort > _EFFORT and findings.predictions:
+                could_fit = findings.bounds[choice].memory <= findings.limit
+                could_fit |= any(self.space.leaner(choice))
+                findings.is_cut_short |= could_fit and seconds < min(best, default=math.inf)
+            elif (likely := self._likely_seconds(choice)) > place:
+                heapq.heappush(self._queue, (likely, next(self._order), choice))
+            else:
+                self._visit(choice)
+        if not findings.best_by_mesh:
+            for choice, prediction in self._leanest(devices, tries=4):
+                findings.note(choice, prediction)
+        if not findings.best_by_mesh:
+            raise self._nothing_fits()
+        return findings
+
+    def _likely_seconds(self, choice: Choice) -> float:
+        """The bound, corrected by how far off it was for like choices. It only sets the order."""
+        bound, (time_kin, memory_kin) = self.findings.bounds[choice], _kin(choice)
+        # One that is sure to overflow is not put off: it costs nothing, and leads to leaner ones.
+        likely_memory = bound.memory * self._gaps.get(memory_kin, 1.0)
+        may_overflow = bound.memory <= self.findings.limit < likely_memory
+        return bound.seconds * self._gaps.get(time_kin, 1.0) * (1.5 if may_overflow else 1)
+
+    @collecting_once()
+    def _offer(self, choice: Choice) -> None:
+        if choice not in self.findings.bounds and choice not in self.findings.refusals:
+            try:
+                bound = self.findings.bounds[choice] = self.predictor.bound(choice)
+            except MeshwrightError as error:
+                self.findings.refusals[choice] = str(error)
+            else:
+                heapq.heappush(self._queue, (bound.seconds, next(self._order), choice))
+
+    @collecting_once()
+    def _visit(self, choice: Choice) -> None:
+        findings = self.findings
+        if findings.bounds[choice].memory <= findings.limit:
+            try:
+                prediction = self.predictor.predict(choice, findings.seconds_on(mesh_of(choice)))
+            except MeshwrightError as error:
+                findings.refusals[choice] = str(error)
+                return
+            figures = prediction.seconds, prediction.peak
+            for kin, figure, bound in zip(_kin(choice), figures, findings.bounds[choice]):
+                self._gaps[kin] = min(figure / bound, self._gaps.get(kin, math.inf))
+            if findings.note(choice, prediction):
+                if self.predictor.pays_for_pages(choice):
+                    for finer in self.space.finer(choice):
+                        self._offer(finer)
+                return
+            if sum(rank.peak for rank in prediction.ranks) < choice.pp * findings.limit:
+                self._offer(replace(choice, levels_memory=True))
+        for leaner in self.space.leaner(choice):
+            self._offer(leaner)
+
+    def _leanest(self, devices: int, tries: int) -> Iterator[tuple[Choice, Prediction]]:
+        """The choices that promise to need the least memory, with their predictions."""
+        bounds = {}
+        for lean in self.space.leanest(devices):
+            for choice in (lean, replace(lean, microbatches=1)):
+                try:
+                    bounds[choice] = self.predictor.bound(choice).memory
+                except MeshwrightError as error:
+                    self.findings.refusals[choice] = str(error)
+        for choice in sorted(bounds, key=bounds.__getitem__):
+            if self.space.fixed.get("microbatches", choice.microbatches) != choice.microbatches:
+                continue
+            try:
+                to_beat = math.inf if devices <= self.space.per_host else 0
+                yield choice, self.predictor.predict(choice, to_beat)
+            except MeshwrightError:
+                continue
+            if not (tries := tries - 1):
+                return
+
+    def _least_memory(self, devices: int) -> float:
+        least = math.inf
+        for _, prediction in self._leanest(devices, tries=2):
+            least = min(least, prediction.peak)
+            if not self.findings.limit < least < 1.5 * self.findings.limit:
+                break
+        return least
+
+    def fewest_devices(self) -> int | None:
+        """Doubles the count until a plan fits, then halves the gap. Beyond a host: whole hosts."""
+        limit, host = self.findings.limit, self.space.per_host
+        low = self.predictor.cluster.devices
+        least = min(prediction.peak for prediction in self.findings.predictions.values())
+        high = 1 << low.bit_length()  # a prime count leaves few meshes
+        while (needed := self._least_memory(high)) > limit:
+            if high >= _MOST_DEVICES or (needed > 0.97 * least and high > 8):
+                return None
+            low, high, least = high, 2 * high, int(min(least, needed))
+        unit = host if low >= max(8, host) else 1
+        counts = [each for each in range(low + 1, high) if each % unit == 0]
+        while counts:
+            middle = 0 if high <= 16 else len(counts) // 2
+            if self._least_memory(counts[middle]) <= limit:
+                high, counts = counts[middle], counts[:middle]
+            else:
+                counts = counts[middle + 1 :]
+        return high
+
+    def _nothing_fits(self) -> PlanError:
+        findings, devices = self.findings, self.predictor.cluster.devices
+        if not findings.predictions:
+            cause = next(iter(findings.refusals.values()), "the settings given leave no choice")
+            return PlanError(f"no plan works on {_counted(devices)}: {cause}")
+        choice = min(findings.predictions, key=lambda each: findings.predictions[each].peak)
+        needed, fewest = findings.predictions[choice].peak, self.fewest_devices()
+        return PlanError(
+            f"no plan fits {_counted(devices)} of {size_text(findings.limit)}: the leanest "
+            f"({choice}) needs {size_text(needed)}, which is {size_text(needed - findings.limit)} "
+            "too much. "
+            + (
+                f"The fewest devices found to fit are {fewest}"
+                if fewest
+                else "More devices do not help: shorten the batch's rows, or allow more memory"
+            )
+        )
+
+
+def _kin(choice: Choice) -> tuple[Any, Any]:
+    """What the choices have in common whose bounds err alike: in time, and in memory."""
+    return mesh_of(choice), (choice.schedule, choice.pp > 1, choice.zero, choice.recompute)
+
+
+def _counted(devices: int) -> str:
+    return f"{devices:,} device{'s' * (devices > 1)}"

@@ -1,0 +1,1 @@
+"""From a model to a graph: the IR, its recorder, guards, verifier and printer."""

@@ -1,0 +1,98 @@
+"""Views and in-place ops, turned into a functional graph as they are recorded."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import torch
+
+from meshwright._torch import op_name, schema_of
+from meshwright.capture.ir import Value
+from meshwright.errors import CaptureError
+from meshwright.rules.call import bind, written_arguments
+
+aten = torch.ops.aten
+Emit = Callable[[Any, tuple[Any, ...], dict[str, Any], list[Value]], list[Value]]
+"""Adds a node whose results are shaped like the given values."""
+
+
+@dataclass(eq=False)
+class Alias:
+    """A tensor's current value. A view derives it from its parent's whenever that has changed."""
+
+    value: Value
+    parent: Alias | None = None
+    op: Any = None
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    siblings: list[Value] = field(default_factory=list)
+    index: int = 0
+    parent_value: Value | None = None
+
+    def read(self, emit: Emit) -> Value:
+        if self.parent is not None and (base := self.parent.read(emit)) is not self.parent_value:
+            self.value = emit(self.op, (base, *self.args), self.kwargs, self.siblings)[self.index]
+            self.parent_value = base
+        return self.value
+
+    def write(self, value: Value, emit: Emit) -> None:
+        if self.parent is not None:
+            base = self.parent.read(emit)
+            op, args = self._inverse(base, value)
+            self.parent.write(emit(op, args, {}, [base])[0], emit)
+            self.parent_value = self.parent.value
+        self.value = value
+
+    def _inverse(self, base: Value, value: Value) -> tuple[Any, tuple[Any, ...]]:
+        """The op that gives the parent's new value."""
+        name, named = op_name(self.op), bind(self.op, (base, *self.args), self.kwargs)
+        if name in ("t", "transpose", "alias", "detach", "lift_fresh"):
+            return self.op, (value, *self.args)
+        if name == "permute":
+            order = [index % len(base.shape) for index in named["dims"]]
+            return self.op, (value, [order.index(index) for index in range(len(order))])
+        reshapes = name in ("view", "squeeze", "unsqueeze", "expand")
+        if reshapes and (base.numel, base.dtype) == (value.numel, value.dtype):
+            return aten.view.default, (value, list(base.shape))
+        if name in ("slice", "select", "diagonal"):
+            return getattr(aten, f"{name}_scatter").default, (
+                base,
+                value,
+                *list(named.values())[1:],
+            )
+        if name == "unbind":
+            return aten.select_scatter.default, (base, value, named["dim"], self.index)
+        if name.startswith("split"):
+            sizes = [sibling.shape[named["dim"]] for sibling in self.siblings[: self.index + 1]]
+            return aten.slice_scatter.default, (
+                base,
+                value,
+                named["dim"],
+                sum(sizes[:-1]),
+                sum(sizes),
+            )
+        raise CaptureError(f"it writes through a view made by {self.op}")
+
+
+@cache
+def functional_twin(op: Any) -> Any:
+    """The overload that returns what `op` writes to `self` or to `out`."""
+
+    def inputs(overload: Any) -> list[tuple[str, str]]:
+        arguments = schema_of(overload).arguments
+        return [
+            (argument.name, str(argument.type)) for argument in arguments if not argument.is_out
+        ]
+
+    namespace, name = getattr(torch.ops, op.namespace), op_name(op).removesuffix("_")
+    if op is aten.bernoulli_.float:
+        return aten.bernoulli.p
+    packets = [getattr(namespace, each, None) for each in (name, f"{name}_functional", name[1:])]
+    twins = [getattr(p, overload) for p in packets if p is not None for overload in p.overloads()]
+    twin = next((t for t in twins if not written_arguments(t) and inputs(t) == inputs(op)), None)
+    if twin is None or len(written_arguments(op)) != 1 or len(schema_of(twin).returns) != 1:
+        raise CaptureError(f"{op} changes its arguments, and has no functional form")
+    return twin

@@ -1,0 +1,76 @@
+"""A rank's program as a table."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from meshwright.capture.ir import Builtin, Graph, Node, Value
+from meshwright.layout.reshard import Step
+
+_HEADINGS = ("role", "stage", "module", "op", "layout", "bytes moved")
+
+
+def steps_of(node: Node) -> list[Step]:
+    """The communication that a node begins."""
+    return list(node.detail) if node.op in (Builtin.START, Builtin.SEND, Builtin.RECEIVE) else []
+
+
+def bytes_moved(node: Node, rank: int) -> int:
+    """What the rank receives; for a send, what it sends."""
+    total = 0
+    for step in steps_of(node):
+        peer = (
+            step.target.grid.rank_at(step.source.grid.coordinate(rank))
+            if node.op is Builtin.SEND
+            else rank
+        )
+        total += step.elements_received(peer) * node.made[0].dtype.itemsize
+    return total
+
+
+def op_label(node: Node) -> str:
+    if node.op is Builtin.START:
+        step = node.detail[0]
+        return step.move.value + (
+            "" if step.axis is None else f"[{step.source.grid.names[step.axis]}]"
+        )
+    if node.op is Builtin.FUSED:
+        return node.detail.__name__
+    if node.op is Builtin.UPDATE:
+        return node.detail[0]
+    return node.detail.move.value if node.op is Builtin.RESHARD else node.name
+
+
+def format_graph(graph: Graph, rank: int) -> str:
+    names: dict[Value, str] = {
+        value: key if isinstance(key, str) else f"{source.value}{key}"
+        for (source, key), value in graph.inputs.items()
+    }
+
+    def name(value: Value) -> str:
+        return names.setdefault(value, f"%{len(names) - len(graph.inputs)}")
+
+    def listed(values: list[Value]) -> str:
+        shown = [name(value) for value in values]
+        return ", ".join(shown if len(shown) <= 4 else [*shown[:2], f"{len(shown) - 2} more"])
+
+    def rows(nodes: list[Node], indent: str) -> Iterator[tuple[str, ...]]:
+        for node in nodes:
+            call = f"{op_label(node)}({listed(node.operands)})"
+            first = next((value for value in node.made if value.layout), None)
+            moved = bytes_moved(node, rank)
+            yield (
+                node.role.value if node.role else "?",
+                f"{node.stage}" + ("" if node.microbatch is None else f"/mb{node.microbatch}"),
+                node.module or "-",
+                indent + (f"{listed(node.made)} = {call}" if node.made else call),
+                f"{list(first.shape)} {first.layout}" if first else "",
+                f"{moved:,}" if moved else "",
+            )
+            yield from rows(node.body, indent + "  ")
+
+    table = [_HEADINGS, *rows(graph.nodes, "")]
+    widths = [min(56, max(map(len, column))) for column in zip(*table, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    total = sum(bytes_moved(node, rank) for node in graph.nodes)
+    return "\n".join([f"rank {rank}: {len(table) - 1} ops, {total:,} bytes moved", *lines])

@@ -1,0 +1,1 @@
+"""The folders of transformers and peft: loading them and exporting to them."""

@@ -1,0 +1,1 @@
+"""Passes on one rank's program, and the Python that runs it."""

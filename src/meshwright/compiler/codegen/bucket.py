@@ -1,0 +1,172 @@
+"""Split each collective into its start and its wait; bucket and overlap those that can be.
+
+Gradient reductions start when a bucket is full and are waited for two buckets later.
+ZeRO's gathers start one bucket ahead of their use. Everything else is waited for at once.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from meshwright.capture.ir import Builtin, Graph, Node, Sink, Value
+from meshwright.comm.buckets import BUCKET_BYTES, fill_buckets
+from meshwright.layout.reshard import Move
+
+_ALONE_ON_CPU = 256 << 10
+"""Above this many bytes, packing a CPU tensor costs more than a collective of its own."""
+_FEWEST_GATHERS = 8
+"""A small model's weights must not all be gathered at once."""
+
+
+@dataclass(eq=False)
+class _Bucket:
+    expected: int
+    members: list[Node] = field(default_factory=list)
+    followers: list[Node] = field(default_factory=list)
+    ticket: Value | None = None
+
+
+def _is_collective(node: Node) -> bool:
+    return node.op is Builtin.RESHARD and node.detail.move.communicates
+
+
+def _bytes(node: Node) -> int:
+    """The same on every rank, as the buckets must be."""
+    step, value = node.detail, node.made[0]
+    first = step.source.grid.ranks[0]
+    largest = max(math.prod(layout.local_shape(first)) for layout in (step.source, step.target))
+    return largest * value.dtype.itemsize
+
+
+def _kind(node: Node) -> Hashable:
+    step, value = node.detail, node.made[0]
+    if step.axis is None or (value.device.type == "cpu" and _bytes(node) > _ALONE_ON_CPU):
+        return node
+    reduction = step.source.placements[step.axis] if step.move is not Move.ALL_GATHER else None
+    return step.move, step.axis, reduction, value.dtype, value.device, node.role, node.microbatch
+
+
+def _start(members: list[Node]) -> Node:
+    ticket = Value((), members[0].made[0].dtype, members[0].made[0].device)
+    operands = [member.operands[0] for member in members]
+    return members[-1].serving(
+        Builtin.START, operands, [ticket], detail=[m.detail for m in members]
+    )
+
+
+def _wait(members: list[Node], ticket: Value) -> Node:
+    return members[-1].serving(Builtin.WAIT, [ticket], [member.made[0] for member in members])
+
+
+def bucket(graph: Graph) -> None:
+    _prefetch_gathers(graph)
+    _Reductions(graph).run()
+
+
+def _weight_gathers(graph: Graph) -> list[Node]:
+    """Drops a gather that repeats the one before it, as where forward turns into backward."""
+    gathers: list[Node] = []
+    same: dict[Value, Value] = {}
+    for node in graph.nodes:
+        node.substitute(same)
+        if _is_collective(node) and node.operands[0].node is None and node.made[0].is_weight:
+            last = gathers[-1] if gathers else None
+            if last and (last.operands, last.detail) == (node.operands, node.detail):
+                same[node.made[0]] = last.made[0]
+            else:
+                gathers.append(node)
+    graph.nodes = [node for node in graph.nodes if same.keys().isdisjoint(node.made)]
+    graph.substitute_outputs(same)
+    return gathers
+
+
+def _prefetch_gathers(graph: Graph) -> None:
+    gathers = _weight_gathers(graph)
+    limit = min(BUCKET_BYTES, sum(map(_bytes, gathers)) // _FEWEST_GATHERS)
+    buckets = fill_buckets(gathers, size=_bytes, key=_kind, limit=limit)
+    starts = [_start(members) for members in buckets]
+    leaders, bucketed = {members[0]: index for index, members in enumerate(buckets)}, set(gathers)
+    nodes = []
+    for node in graph.nodes:
+        if node in leaders:
+            index = leaders[node]
+            nodes += starts[index + bool(index) : index + 2]
+            nodes.append(_wait(buckets[index], starts[index].made[0]))
+        elif node not in bucketed:
+            nodes.append(node)
+    graph.nodes = nodes
+
+
+class _Reductions:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.nodes: list[Node] = []
+        self.pending: dict[Value, _Bucket] = {}
+        self.running: list[_Bucket] = []
+        self.patient = self._patient_nodes()
+        reductions = [node for node in graph.nodes if node in self.patient and _is_collective(node)]
+        self.bucket_of: dict[Node, _Bucket] = {}
+        for members in fill_buckets(reductions, size=_bytes, key=_kind):
+            self.bucket_of |= dict.fromkeys(members, _Bucket(len(members)))
+
+    def _patient_nodes(self) -> set[Node]:
+        """Cheap nodes that only the update waits for."""
+        urgent = {value for key, value in self.graph.outputs.items() if key[0] is not Sink.GRADIENT}
+        patient = set()
+        for node in reversed(self.graph.nodes):
+            is_cheap = node.is_view or node.name in ("reshard", "accumulate", "_to_copy")
+            if is_cheap and urgent.isdisjoint(node.made):
+                patient.add(node)
+            else:
+                urgent.update(node.operands)
+        return patient
+
+    def run(self) -> None:
+        for node in self.graph.nodes:
+            self._add(node)
+        while self.pending:
+            self._finish(next(iter(self.pending.values())))
+        self.graph.nodes = self.nodes
+
+    def _add(self, node: Node) -> None:
+        while blocker := next((self.pending[v] for v in node.operands if v in self.pending), None):
+            if node in self.patient:
+                blocker.followers.append(node)
+                self.pending |= dict.fromkeys(node.made, blocker)
+                return
+            self._finish(blocker)
+        if node in self.bucket_of:
+            filling = self.bucket_of[node]
+            filling.members.append(node)
+            self.pending[node.made[0]] = filling
+            if len(filling.members) == filling.expected:
+                self._begin(filling)
+                while len(self.running) > 2:
+                    self._finish(self.running[0])
+        elif _is_collective(node):
+            start = _start([node])
+            self.nodes += [start, _wait([node], start.made[0])]
+        else:
+            self.nodes.append(node)
+
+    def _begin(self, filled: _Bucket) -> None:
+        self.nodes.append(_start(filled.members))
+        filled.ticket = self.nodes[-1].made[0]
+        self.running.append(filled)
+
+    def _finish(self, filled: _Bucket) -> None:
+        if filled.ticket is None:
+            self._begin(filled)
+        assert filled.ticket is not None
+        members, followers = filled.members, filled.followers
+        self.nodes.append(_wait(members, filled.ticket))
+        self.running.remove(filled)
+        filled.expected -= len(members)
+        filled.members, filled.followers, filled.ticket = [], [], None
+        for node in (*members, *followers):
+            for value in node.made:
+                del self.pending[value]
+        for node in followers:
+            self._add(node)

@@ -1,0 +1,147 @@
+"""`compile=True`: Inductor on the compute between collectives.
+
+The program is cut into regions, a layer's forward or backward at most. Equal regions share one
+compiled function, so the time to compile does not grow with the number of like layers.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshwright import _torch
+from meshwright.capture.ir import Builtin, Graph, Node, Value
+from meshwright.compiler.codegen.generate import generate
+from meshwright.compiler.codegen.lower import Lowering
+from meshwright.errors import MeshwrightError
+from meshwright.rules.call import hashable, map_leaves
+
+_FEWEST_OPS = 4
+_LAYER = re.compile(r"(^|.*?\.)\d+(?=\.|$)")
+_compiled: dict[Hashable, Callable[..., Any]] = {}
+
+
+def check_compiler(device: torch.device) -> None:
+    compiler = os.environ.get("CXX", "g++" if os.uname().sysname == "Linux" else "clang++")
+    if device.type == "cpu" and shutil.which(compiler) is None:
+        raise MeshwrightError(
+            f"compile=True needs a C++ compiler, but {compiler!r} was not found: install one "
+            "(apt install g++), name yours in CXX, or leave compile=False"
+        )
+
+
+def _is_compute(node: Node) -> bool:
+    if isinstance(node.op, Builtin):
+        return node.op is Builtin.RESHARD
+    return bool(node.made) and not node.draws and node.op.namespace in ("aten", "meshwright")
+
+
+def gather_compute(graph: Graph) -> list[list[Node]]:
+    """Reorder the graph into runs of compute, and return those. Other nodes keep their order."""
+    regions: list[list[Node]] = [[]]
+    nodes: list[Node] = []
+    postponed: list[Node] = []
+    missing: set[Value] = set()
+    place = None
+    for node in graph.nodes:
+        if not _is_compute(node):
+            postponed.append(node)
+            missing.update(node.made)
+            continue
+        layer = _LAYER.match(node.module or "")
+        here = layer and layer.group(), node.role, node.stage, node.microbatch
+        if not missing.isdisjoint(node.operands) or (here != place and not node.is_view):
+            nodes += postponed
+            postponed, missing, place = [], set(), here
+            regions.append([])
+        regions[-1].append(node)
+        nodes.append(node)
+    graph.nodes = nodes + postponed
+    return [nodes for nodes in regions if sum(not node.is_view for node in nodes) >= _FEWEST_OPS]
+
+
+def compile_regions(graph: Graph, regions: list[list[Node]], lowering: Lowering) -> None:
+    """Replace each region by one node, which compiles itself when it first runs."""
+    users, outputs = graph.users(), set(graph.outputs.values())
+    replaced: dict[Node, Node | None] = {}
+    for body in regions:
+        inside, made = set(body), [value for node in body for value in node.made]
+        given = list(
+            dict.fromkeys(v for node in body for v in node.operands if v.node not in inside)
+        )
+        needed = [v for v in made if v in outputs or not inside.issuperset(users.get(v, ()))]
+        makers = [value.node for value in needed]
+        region = body[0].serving(Builtin.REGION, [given], needed, body=body)
+        region.detail = _Region(given, body, needed, lowering)
+        for value, maker in zip(needed, makers, strict=True):
+            value.node = maker
+        replaced |= dict.fromkeys(body) | {body[0]: region}
+    graph.nodes = [kept for node in graph.nodes if (kept := replaced.get(node, node))]
+
+
+class _Region:
+    def __init__(
+        self, given: list[Value], body: list[Node], needed: list[Value], lowering: Lowering
+    ) -> None:
+        self.given, self.body, self.needed, self.lowering = given, body, needed, lowering
+        self.function: Callable[..., Any] | None = None
+        self.to_copy: list[int] | None = None
+
+    def __call__(self, tensors: list[Tensor]) -> Any:
+        if self.function is None:
+            strides = [(t.shape, t.stride(), t.dtype, t.device) for t in tensors]
+            key = self._structure(), tuple(strides)
+            if key not in _compiled:
+                lower = partial(self.lowering.lower, in_place=False)
+                plain = generate(self.given, self.body, self.needed, lower)
+                with _torch.with_autograd_keys():
+                    _compiled[key] = _torch.inductor(lambda *args: plain(list(args)), tensors)
+            self.function = _compiled[key]
+        results = list(self.function(*tensors))
+        if self.to_copy is None:
+            self.to_copy = self._shared_by_surprise(tensors, results)
+        for index in self.to_copy:
+            results[index] = results[index].clone()
+        return results
+
+    def _shared_by_surprise(self, tensors: list[Tensor], results: list[Tensor]) -> list[int]:
+        """Inductor may return `x` for `x + zeros`, and later nodes would overwrite one of them."""
+        expected: dict[int, set[Value]] = {}
+        for value, tensor in zip(self.given, tensors, strict=True):
+            storage = _torch.storage_identity(tensor)
+            expected.setdefault(storage, set()).update(self.lowering.memories[value])
+        found = []
+        for index, (value, tensor) in enumerate(zip(self.needed, results, strict=True)):
+            memories = set(self.lowering.memories[value])
+            if expected.setdefault(_torch.storage_identity(tensor), memories).isdisjoint(memories):
+                found.append(index)
+        return found
+
+    def _structure(self) -> Hashable:
+        numbers = {value: number for number, value in enumerate(self.given)}
+        found: list[Hashable] = []
+
+        def name(value: Value) -> str:
+            return f"%{numbers[value]}"
+
+        for node in self.body:
+            function, args, kwargs, _ = self.lowering.lower(node, in_place=False)
+            if not isinstance(function, _torch.OpOverload):  # a closure over this rank's indices
+                layouts = tuple(value.placed for value in (*node.operands, *node.made))
+                basis = (
+                    node.detail
+                    if node.decision is None
+                    else (node.decision.operands, node.decision.results)
+                )
+                function = node.op, basis, layouts, node.microbatch, self.lowering.coordinate  # type: ignore[assignment]
+            arguments = map_leaves(Value, name, args, kwargs)
+            found.append((function, hashable(*arguments)))
+            numbers |= {value: len(numbers) + index for index, value in enumerate(node.made)}
+        return *found, *(numbers[value] for value in self.needed)

@@ -1,0 +1,221 @@
+"""For each node, the Python callable and the arguments that this rank runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from meshwright.capture.ir import Builtin, Graph, Node, Value
+from meshwright.comm.blocks import Block
+from meshwright.comm.reshard import Mover, local_move
+from meshwright.layout.placement import Partial
+from meshwright.layout.reshard import Step
+from meshwright.rules.call import on_contiguous, overriding
+from meshwright.rules.kernels import kernel_for, returns_one
+from meshwright.rules.pointwise import pointwise
+from meshwright.rules.table import rule_for
+
+aten = torch.ops.aten
+
+_IN_PLACE: dict[Any, Callable[..., Any]] = {
+    aten.add.Tensor: Tensor.add_,
+    aten.sub.Tensor: Tensor.sub_,
+    aten.mul.Tensor: Tensor.mul_,
+    aten.mul.Scalar: Tensor.mul_,
+    aten.div.Tensor: Tensor.div_,
+    aten.div.Scalar: Tensor.div_,
+    aten.neg.default: Tensor.neg_,
+    aten.exp.default: Tensor.exp_,
+}
+_COMMUTATIVE = (aten.add.Tensor, aten.mul.Tensor)
+_ALLOCATING_OPS = """
+    mm bmm addmm add sub mul div neg exp pow sum cat silu silu_backward gelu gelu_backward embedding
+    embedding_dense_backward slice_backward nll_loss_backward rsqrt tanh _log_softmax_backward_data
+    _softmax_backward_data _log_softmax fused _to_copy
+"""
+_ALLOCATES = frozenset(_ALLOCATING_OPS.split())
+"""Ops whose results are known to have dense memory of their own."""
+_ANY_STRIDES_OPS = """
+    mm bmm addmm baddbmm _grouped_mm convolution convolution_backward sum mean amax cat stack
+    slice_backward select_backward index index_select gather embedding _to_copy empty_like
+    zeros_like ones_like full_like new_zeros new_ones new_empty uniform constrain constrain_rows
+"""
+_ANY_STRIDES = frozenset(_ANY_STRIDES_OPS.split())
+"""With views, pointwise ops and attention, the ops that are known to read any strides rightly."""
+_COMBINE: dict[str, Callable[..., Any]] = {
+    "sum": torch.add,
+    "max": torch.maximum,
+    "min": torch.minimum,
+}
+
+
+class Instruction(NamedTuple):
+    function: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    unpacks: bool = False
+
+
+class Lowering:
+    """`coordinate` is this rank's, within its stage."""
+
+    def __init__(self, graph: Graph, rank: int, coordinate: tuple[int, ...]) -> None:
+        self.rank, self.coordinate = rank, coordinate
+        self.memories = _memories(graph)
+        self.last_use: dict[Value, Node | None] = {}
+        for node in graph.nodes:
+            # A collective reads its operands until it is waited for.
+            started = node.operands[0].node if node.op is Builtin.WAIT else None
+            for value in (*node.operands, *(started.operands if started else ())):
+                self.last_use |= dict.fromkeys(self.memories[value], node)
+        for value in graph.outputs.values():
+            self.last_use |= dict.fromkeys(self.memories[value])
+        self._readers: dict[Value, list[Node]] = {}
+        for node in graph.nodes:
+            for value in node.operands:
+                for memory in self.memories[value]:
+                    self._readers.setdefault(memory, []).append(node)
+
+    def owns(self, value: Value) -> bool:
+        """Whether a value is the whole of some memory that this program allocated."""
+        (memory, *others), node = self.memories[value], value.node
+        while node is not None and node.name in ("view", "t", "transpose", "permute"):
+            node = node.operands[0].node
+        if others or node is None or node is not memory.node:
+            return False
+        return node.name in _ALLOCATES or node.op is Builtin.ACCUMULATE or _is_collected(node)
+
+    def holds_alone(self, value: Value) -> bool:
+        """Like `owns`, but a tensor's own part of a bucket will do."""
+        maker = self.memories[value][0].node
+        is_bucketed = maker is not None and maker is value.node and maker.op is Builtin.WAIT
+        return self.owns(value) or is_bucketed
+
+    def _may_overwrite(self, value: Value, node: Node) -> bool:
+        memory = self.memories[value][0]
+        once = sum(memory in self.memories[operand] for operand in node.operands) == 1
+        return self.owns(value) and once and self.last_use[memory] is node
+
+    def lower(self, node: Node, in_place: bool = True) -> Instruction:
+        if not isinstance(node.op, Builtin):
+            return self._lower_op(node, in_place)
+        values, at = node.operands, (*self.coordinate, node.microbatch or 0)
+        if node.op is Builtin.REGION:
+            return Instruction(node.detail, [values], {}, unpacks=True)
+        if node.op is Builtin.RESHARD:
+            return Instruction(local_move(node.detail, at), values, {})
+        if node.op is Builtin.ACCUMULATE:
+            placement = node.detail.source.placements[-1]
+            assert isinstance(placement, Partial)
+            if placement.op == "sum" and in_place and self._may_overwrite(values[0], node):
+                return Instruction(Tensor.add_, values, {})
+            return Instruction(_COMBINE[placement.op], values, {})
+        if node.op is Builtin.FUSED:
+            overwrites = in_place and self._may_overwrite(values[0], node)
+            return Instruction(node.detail, [overwrites, *node.args], {})
+        if node.op is Builtin.JOIN:
+            return Instruction(partial(_join, self._row_blocks(node.detail)), [values], {})
+        if node.op is Builtin.WAIT:
+            return Instruction(_wait, values, {}, unpacks=bool(node.made))
+        ticket = node.made[0]
+        is_alone = in_place and node.op is Builtin.START and len(values) == 1
+        overwrite = is_alone and self._is_last_reader(node)
+        mover = Mover(node.detail, self.rank, ticket.dtype, ticket.device, in_place=overwrite)
+        return Instruction(mover.start, [values or [None]], {})
+
+    def _is_last_reader(self, start: Node) -> bool:
+        memory = self.memories[start.operands[0]][0]
+        end = self.last_use[memory]
+        is_ours = end is not None and end.op is Builtin.WAIT and end.operands[0].node is start
+        earlier = self._readers[memory][:-1]
+        return (
+            is_ours
+            and self.owns(start.operands[0])
+            and self._readers[memory][-1] is start
+            and not any(reader.op in (Builtin.START, Builtin.SEND) for reader in earlier)
+        )
+
+    def _row_blocks(self, step: Step) -> tuple[list[int], list[Block]]:
+        whole = step.target.region_at((*self.coordinate, 0))
+        parts = range(step.source.grid.sizes[-1])
+        blocks = [Block(step.source.region_at((*self.coordinate, part)), whole) for part in parts]
+        return [indices.size for indices in whole], blocks
+
+    def _lower_op(self, node: Node, in_place: bool) -> Instruction:
+        assert node.decision is not None
+        if not node.made:
+            return Instruction(node.op, node.args, node.kwargs)
+        at = (*self.coordinate, node.microbatch or 0)
+        kernel = kernel_for(node.decision, at, node.made[0].device)
+        args, kwargs = overriding(node.op, node.args, node.kwargs, kernel.changes)
+        function = kernel.function or node.op
+        if in_place and function in _IN_PLACE:
+            swaps = function in _COMMUTATIVE and len(args) == 2 and not kwargs
+            for order in (args, args[::-1]) if swaps else (args,):
+                if self._fits(order[0], node) and self._may_overwrite(order[0], node):
+                    return Instruction(_IN_PLACE[function], order, kwargs)
+        if not _takes_any_strides(node):  # the graph has dropped the model's `contiguous()` calls
+            function = on_contiguous(function)
+        return Instruction(function, args, kwargs, unpacks=not returns_one(node.op))
+
+    def _fits(self, value: Any, node: Node) -> bool:
+        result = node.made[0]
+        return (
+            isinstance(value, Value)
+            and (value.shape, value.dtype, value.device)
+            == (result.shape, result.dtype, result.device)
+            and value.placed.local_shape(self.rank) == result.placed.local_shape(self.rank)
+            and not self._is_transposed(value)
+        )
+
+    def _is_transposed(self, value: Value) -> bool:
+        return value.node is not None and value.node.name in ("t", "transpose", "permute")
+
+
+def _takes_any_strides(node: Node) -> bool:
+    is_known = node.name in _ANY_STRIDES or node.name.startswith("_scaled_dot_product")
+    is_reshape = node.is_view and node.op is not aten.view.dtype
+    return is_known or is_reshape or not node.operands or rule_for(node.op) is pointwise
+
+
+def _is_collected(node: Node) -> bool:
+    """The one result of a collective on an axis, which has a buffer to itself."""
+    start = node.operands[0].node if node.op is Builtin.WAIT else None
+    return start is not None and len(node.made) == 1 and start.detail[0].axis is not None
+
+
+def _memories(graph: Graph) -> dict[Value, list[Value]]:
+    """For each value, the values whose memory it may share. When in doubt, it does."""
+    memories: dict[Value, list[Value]] = {value: [value] for value in graph.inputs.values()}
+    for node in graph.nodes:
+        is_alias = node.is_view or node.op is Builtin.RESHARD or node.name in _MAY_RETURN_OPERAND
+        sources = node.operands[:1] if is_alias else []
+        if (
+            node.op is Builtin.WAIT
+            and (start := node.operands[0].node)
+            and start.detail[0].axis is None
+        ):
+            sources = start.operands
+        for value in node.made:
+            memories[value] = [memory for source in sources for memory in memories[source]] or [
+                value
+            ]
+    return memories
+
+
+_MAY_RETURN_OPERAND = ("constrain", "constrain_rows", "unsafe_split", "unsafe_split_with_sizes")
+
+
+def _wait(finish: Callable[[], list[Tensor]]) -> list[Tensor]:
+    return finish()
+
+
+def _join(plan: tuple[list[int], list[Block]], parts: list[Tensor]) -> Tensor:
+    whole = parts[0].new_empty(plan[0])
+    for block, part in zip(plan[1], parts, strict=True):
+        block.put(whole, part)
+    return whole

@@ -1,0 +1,1 @@
+"""One program for many shapes."""

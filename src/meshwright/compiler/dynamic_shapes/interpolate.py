@@ -1,0 +1,116 @@
+"""From like structures at a few points to the structure at any point.
+
+Their integers are taken to be polynomials. There is one sample more than those have terms, and it
+must come out right.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import sympy
+
+from meshwright.capture.sizes import Point, monomial
+from meshwright.layout.cut import Cut
+from meshwright.layout.layout import Layout
+
+
+class UnlikeError(Exception):
+    """The samples differ in more than their sizes, or a point is unlike them."""
+
+
+class Site:
+    """A point, and the layouts that have been worked out there."""
+
+    def __init__(self, point: Point, powers: Sequence[Sequence[int]]) -> None:
+        self.monomials = [monomial(point, power) for power in powers]
+        self.layouts: dict[Hashable, Layout] = {}
+
+
+Formula = Callable[[Site], Any]
+
+
+def are_independent(points: Sequence[Point], powers: Sequence[Sequence[int]]) -> bool:
+    return bool(_matrix(points, powers).rank() == len(points))
+
+
+def _matrix(points: Sequence[Point], powers: Sequence[Sequence[int]]) -> Any:
+    return sympy.Matrix([Site(point, powers).monomials for point in points])
+
+
+class Interpolation:
+    def __init__(self, points: Sequence[Point], powers: Sequence[Sequence[int]]) -> None:
+        matrix = _matrix(points[:-1], powers)
+        self._divisor = int(matrix.det())
+        self._adjugate = [list(map(int, row)) for row in matrix.adjugate().tolist()]
+        self._last = Site(points[-1], powers)
+        self._layouts: dict[Hashable, Formula] = {}
+
+    def fit(self, samples: Sequence[Any]) -> Formula:
+        first, kind = samples[0], type(samples[0])
+        if all(same(sample, first) for sample in samples):
+            return lambda site: first
+        if any(type(sample) is not kind for sample in samples):
+            raise UnlikeError
+        if kind is Layout:
+            return self._layout(tuple(samples))
+        if kind is int:
+            return self._integer(samples)
+        if kind is Cut:
+            return self._cut(samples)
+        if kind is dict and all(list(sample) == list(first) for sample in samples):
+            values = self.fit([list(sample.values()) for sample in samples])
+            return lambda site: dict(zip(first, values(site)))
+        if dataclasses.is_dataclass(first):
+            fields = self.fit([_fields(sample) for sample in samples])
+            return lambda site: kind(*fields(site))
+        if isinstance(first, list | tuple) and len(set(map(len, samples))) == 1:
+            items, make = [self.fit(item) for item in zip(*samples)], getattr(kind, "_make", kind)
+            return lambda site: make([item(site) for item in items])
+        raise UnlikeError
+
+    def _integer(self, samples: Sequence[int]) -> Formula:
+        weights = [sum(a * b for a, b in zip(row, samples)) for row in self._adjugate]
+
+        def evaluate(site: Site) -> int:
+            value, rest = divmod(sum(map(int.__mul__, weights, site.monomials)), self._divisor)
+            if rest:
+                raise UnlikeError
+            return value
+
+        if evaluate(self._last) != samples[-1]:
+            raise UnlikeError
+        return evaluate
+
+    def _cut(self, samples: Sequence[Cut]) -> Formula:
+        fields = self.fit([_fields(sample) for sample in samples])
+
+        def evaluate(site: Site) -> Cut:
+            runs, repeat, parts = fields(site)
+            if repeat < 1 or any(length < 1 for _, length in runs):
+                raise UnlikeError
+            return Cut.of(runs, parts, repeat)
+
+        return evaluate
+
+    def _layout(self, samples: tuple[Layout, ...]) -> Formula:
+        if samples not in self._layouts:
+            fields = self.fit([(each.grid, each.shape, each.placements) for each in samples])
+
+            def evaluate(site: Site) -> Layout:
+                if evaluate not in site.layouts:
+                    site.layouts[evaluate] = Layout(*fields(site))
+                return site.layouts[evaluate]
+
+            self._layouts[samples] = evaluate
+        return self._layouts[samples]
+
+
+def _fields(instance: Any) -> list[Any]:
+    return [getattr(instance, field.name) for field in dataclasses.fields(instance)]
+
+
+def same(one: Any, other: Any) -> bool:
+    return bool(one == other) or (isinstance(one, float) and repr(one) == repr(other))

@@ -1,0 +1,79 @@
+"""Give each node its pipeline stage: that of the forward op which it is, or differentiates.
+
+A loss may call the model several times. Each call then goes down the stages as the first did,
+except where it needs a value from a later stage: it stays there, and borrows the weights.
+"""
+
+from __future__ import annotations
+
+import bisect
+from collections import Counter
+
+from meshwright.capture.ir import Graph, ModuleCall, Node, Role, Source, Value
+from meshwright.plan.parallelized import Stages
+from meshwright.plan.styles import SplitPoint
+
+
+def first_calls(graph: Graph) -> dict[str, ModuleCall]:
+    """By module name, in the order in which they returned."""
+    first: dict[str, ModuleCall] = {}
+    for call in graph.calls:
+        first[call.name] = min(first.get(call.name, call), call, key=lambda call: call.begin)
+    return first
+
+
+def boundaries(graph: Graph, points: list[tuple[str, SplitPoint]]) -> list[int | None]:
+    """Each point's position, at its module's first call; None if the module did not run."""
+    first = first_calls(graph)
+    return [
+        None
+        if name not in first
+        else first[name].begin
+        if point is SplitPoint.BEGINNING
+        else first[name].end
+        for name, point in points
+    ]
+
+
+def assign_stages(graph: Graph, stages: Stages) -> None:
+    for node, stage in stages_of(graph, stages.points).items():
+        node.stage = stage
+
+
+def stages_of(graph: Graph, points: list[tuple[str, SplitPoint]]) -> dict[Node, int]:
+    starts: list[int] = []
+    for position in boundaries(graph, points):
+        # A stage whose first module is skipped in this graph takes over from the one before.
+        starts.append(max(position or 0, starts[-1] if starts else 0))
+    counts = Counter(call.name for call in graph.calls)
+    if all(counts[name] <= 1 for name, _ in points):
+        return {node: bisect.bisect_right(starts, node.position) for node in graph.nodes}
+    like = _first_positions(graph)
+    learnt = graph.dependents(graph.sources(Source.PARAMETER).values())
+    stages: dict[Node, int] = {}
+    forward: dict[tuple[int | None, int], int] = {}
+
+    def makers(operands: list[Value], role: Role) -> list[int]:
+        """Their stages. What depends on no weight can be made anywhere."""
+        return [stages[v.node] for v in operands if v in learnt and v.node and v.node.role is role]
+
+    # Forward values only go to later stages, and gradients only to earlier ones.
+    for node in graph.nodes:
+        stage = bisect.bisect_right(starts, like.get(node.position, node.position))
+        place = node.microbatch, node.position
+        if node.role is Role.FORWARD:
+            stages[node] = forward[place] = max([stage, *makers(node.operands, Role.FORWARD)])
+        else:
+            stages[node] = min([forward.get(place, stage), *makers(node.operands, Role.BACKWARD)])
+    return stages
+
+
+def _first_positions(graph: Graph) -> dict[int, int]:
+    """For each position in a module's later calls, its counterpart in the first."""
+    first, like = first_calls(graph), {}
+    for call in reversed(graph.calls):  # inner calls return first, and know better
+        model = first[call.name]
+        if call is not model:
+            for offset in range(call.end - call.begin):
+                like[call.begin + offset] = min(model.begin + offset, model.end - 1)
+    return like

@@ -1,0 +1,103 @@
+"""When each node of a partitioned graph runs, and what crosses between pipeline ranks."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from enum import Enum
+
+from meshwright.capture.ir import Builtin, Graph, Node, Role, Sink, Source, Value
+from meshwright.layout.mesh import MICROBATCH_AXIS
+from meshwright.layout.placement import REPLICATE
+from meshwright.schedule.actions import Kind
+
+
+class When(Enum):
+    ANY_TIME = "any time"
+    """Depends on no parameter: each rank that needs it makes it, once."""
+    ON_DEMAND = "on demand"
+    """Made of weights alone: made where it is used, and under ZeRO-3 again for each use."""
+    EACH_MICROBATCH = "each microbatch"
+    AFTERWARDS = "afterwards"
+    """Needs all microbatches."""
+
+
+class Timing:
+    def __init__(self, graph: Graph, owners: Mapping[str, int], splits_backward: bool) -> None:
+        """`owners` gives each parameter's stage."""
+        self.when: dict[Value, When] = dict.fromkeys(graph.inputs.values(), When.ANY_TIME)
+        self.stage: dict[Value, int] = {}
+        for name, value in graph.sources(Source.PARAMETER).items():
+            self.when[value], self.stage[value] = When.ON_DEMAND, owners[name]
+        self.of_node = {node: self._classify(node) for node in graph.nodes}
+        self.destination: dict[tuple[Sink, object], int] = {
+            key: owners[key[1]] if key[0] is Sink.GRADIENT else self.stage.get(value, 0)
+            for key, value in graph.outputs.items()
+        }
+        weight_only = self._weight_gradient_nodes(graph) if splits_backward else set()
+        self.blocks: dict[tuple[Kind, int], list[Node]] = defaultdict(list)
+        for node in graph.nodes:
+            if self.in_loop(node):
+                kind = Kind.FORWARD if node.role is Role.FORWARD else Kind.BACKWARD
+                self.blocks[Kind.WEIGHT if node in weight_only else kind, node.stage or 0].append(
+                    node
+                )
+
+    def in_loop(self, node: Node) -> bool:
+        return self.of_node[node] is When.EACH_MICROBATCH or node.op is Builtin.ACCUMULATE
+
+    def _classify(self, node: Node) -> When:
+        seen = {self.when[value] for value in node.operands}
+        varies = any(value.placed.on(MICROBATCH_AXIS) != REPLICATE for value in node.made)
+        if When.AFTERWARDS in seen or node.op in (Builtin.ACCUMULATE, Builtin.JOIN):
+            when = When.AFTERWARDS
+        elif When.EACH_MICROBATCH in seen or varies:
+            when = When.EACH_MICROBATCH
+        elif When.ON_DEMAND not in seen:
+            when = When.ANY_TIME
+        else:
+            when = When.ON_DEMAND if all(v.is_weight for v in node.made) else When.EACH_MICROBATCH
+        for value in node.made:
+            self.when[value], self.stage[value] = when, node.stage or 0
+        return when
+
+    def _weight_gradient_nodes(self, graph: Graph) -> set[Node]:
+        """The backward nodes that serve one weight's gradient alone, on their own stage."""
+        serves: dict[Value, set[object]] = defaultdict(set)
+        for key, value in graph.outputs.items():
+            serves[value].add(key)
+        found = set()
+        for node in reversed(graph.nodes):
+            ends = set().union(*(serves[value] for value in node.made))
+            if not self.in_loop(node):
+                ends = {next(iter(ends), node)}
+            if len(ends) == 1 and node.role is Role.BACKWARD:
+                found.add(node)
+            for value in node.operands:
+                crosses = self.in_loop(node) and self.stage.get(value) != node.stage
+                serves[value] |= {node, value} if crosses or len(ends) > 1 else ends
+        return found
+
+    def crossings(self, graph: Graph) -> dict[tuple[int, int], list[Value]]:
+        """By pair of stages, the values that one makes for the other in each microbatch."""
+        found: dict[tuple[int, int], dict[Value, None]] = defaultdict(dict)
+        for node in filter(self.in_loop, graph.nodes):
+            for value in node.operands:
+                if self.when[value] is When.EACH_MICROBATCH and self.stage[value] != node.stage:
+                    found[self.stage[value], node.stage or 0][value] = None
+        return {edge: list(values) for edge, values in found.items()}
+
+    def borrowed_weights(self, graph: Graph) -> list[tuple[Value, int]]:
+        """Each parameter with each stage that uses it, its own too."""
+        needs: dict[Value, dict[int, None]] = defaultdict(dict)
+        for key, value in graph.outputs.items():
+            needs[value][self.destination[key]] = None
+        for node in reversed(graph.nodes):
+            if self.of_node[node] is When.ON_DEMAND:
+                stages = {stage: None for value in node.made for stage in needs[value]}
+            else:
+                stages = {node.stage or 0: None}
+            for value in node.operands:
+                needs[value] |= stages
+        weights = graph.sources(Source.PARAMETER).values()
+        return [(value, stage) for value in weights for stage in needs[value]]

@@ -1,0 +1,240 @@
+"""One pipeline rank's program: the graph's blocks for each microbatch, in the schedule's order.
+
+Before the blocks come the random draws and the weights that stages share; after them, what needs
+all microbatches. Every rank posts its sends and receives in one global order, so none can
+deadlock. Layouts leave this pass on real ranks, without the microbatch axis.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from dataclasses import replace
+from functools import lru_cache
+
+from meshwright.capture.ir import Builtin, Graph, Node, Role, Source, Value
+from meshwright.compiler.pipeline.timing import Timing, When
+from meshwright.layout.layout import Layout
+from meshwright.layout.mesh import MICROBATCH_AXIS, Grid
+from meshwright.layout.placement import Split
+from meshwright.layout.reshard import Move, Step
+from meshwright.schedule.actions import Action, Receive, Schedule, Send
+from meshwright.schedule.simulator import Costs
+from meshwright.schedule.transfers import place_transfers
+
+
+def with_microbatches(grid: Grid, count: int) -> Grid:
+    """A stage's axes, then the microbatch axis, over made-up ranks."""
+    sizes = (*grid.sizes, count)
+    return Grid((*grid.names, MICROBATCH_AXIS), sizes, tuple(range(len(grid.ranks) * count)))
+
+
+@lru_cache(maxsize=16384)
+def on_ranks(layout: Layout, grid: Grid, microbatch: int | None) -> Layout:
+    """The layout, on a real grid, of one microbatch's part of a value."""
+    shape, placements, rows = (
+        list(layout.shape),
+        list(layout.placements[:-1]),
+        layout.placements[-1],
+    )
+    if isinstance(rows, Split):
+        runs = rows.cut.indices(microbatch or 0).runs or ((0, 0),)
+        shape[rows.dim] = rows.cut.sizes[microbatch or 0]
+        for axis, other in enumerate(placements):
+            if isinstance(other, Split) and other.dim == rows.dim:
+                placements[axis] = Split(rows.dim, other.cut.windows(runs))
+    return Layout(grid, shape, placements)
+
+
+def unroll(
+    graph: Graph,
+    timing: Timing,
+    schedule: Schedule,
+    costs: Costs | None,
+    mesh: Grid,
+    here: int,
+    zero: int,
+) -> Graph:
+    """The program of pipeline rank `here`. Outputs that other ranks hold are left out."""
+    return _Unroller(graph, timing, schedule, mesh, here, zero).run(costs)
+
+
+class _Unroller:
+    def __init__(
+        self, graph: Graph, timing: Timing, schedule: Schedule, mesh: Grid, here: int, zero: int
+    ) -> None:
+        self.graph, self.timing, self.schedule = graph, timing, schedule
+        self.here, self.regathers = here, zero == 3
+        self.grids = [mesh.stage(rank) for rank in range(max(schedule.stage_ranks) + 1)]
+        self.program = Graph()
+        self.made: dict[tuple[Value, Hashable], Value] = {}
+        self.totals: dict[Value, Value] = {}
+        self.block: Hashable = None
+        self.arriving: dict[Value, Value] = {}
+        self.leaving: list[Value] = []
+        self.done: set[Node] = set()
+        self.users = graph.users()
+        self.is_unrolled = any(node.microbatch is not None for node in graph.nodes)
+        self.last = schedule.microbatches - 1
+
+    def run(self, costs: Costs | None) -> Graph:
+        graph, timing = self.graph, self.timing
+        for key, value in graph.inputs.items():
+            if key[0] is not Source.PARAMETER or self._rank(timing.stage[value]) == self.here:
+                self.program.inputs[key] = self.made[value, None] = self._placed(value, None)
+        for node in graph.nodes:
+            if timing.of_node[node] is When.ANY_TIME and (node.draws or not node.made):
+                self._emit(node, None)
+        self._hand_over(timing.borrowed_weights(graph))
+        crossings = timing.crossings(graph)
+        for item in place_transfers(self.schedule, crossings, costs)[self.here]:
+            if isinstance(item, Action):
+                self._run_block(item)
+                continue
+            source, target = item.transfer
+            for value in crossings[source.stage, target.stage]:
+                if not self.is_unrolled or value.node.microbatch == source.microbatch:  # type: ignore[union-attr]
+                    assert isinstance(item, Send | Receive)
+                    self._transfer(value, source.microbatch, self._rank(target.stage))
+        self._finish()
+        return self.program
+
+    def _rank(self, stage: int | None) -> int:
+        return self.schedule.stage_ranks[stage or 0]
+
+    def _placed(self, value: Value, microbatch: int | None, rank: int | None = None) -> Value:
+        layout = on_ranks(value.placed, self.grids[self.here if rank is None else rank], microbatch)
+        return value.twin(layout=layout, shape=layout.shape)
+
+    def _key(self, value: Value, microbatch: int | None) -> tuple[Value, Hashable]:
+        when = self.timing.when[value]
+        if when is When.EACH_MICROBATCH and not self.is_unrolled:
+            return value, self.last if microbatch is None else microbatch
+        return (
+            value,
+            self.block if when is When.ON_DEMAND and value.node and self.regathers else None,
+        )
+
+    def _get(self, value: Value, microbatch: int | None, user: Node | None = None) -> Value:
+        key = self._key(value, microbatch)
+        if key not in self.made:
+            assert value.node and self.timing.when[value] in (When.ANY_TIME, When.ON_DEMAND)
+            self._emit(value.node, None, user)
+        found = self.made[key]
+        if found in self.arriving:
+            ticket = self.arriving.pop(found)
+            served = user or ticket.node
+            assert served is not None
+            self.program.nodes.append(served.serving(Builtin.WAIT, [ticket], [found]))
+        return found
+
+    def _emit(self, node: Node, microbatch: int | None, user: Node | None = None) -> None:
+        owner = user or node
+        operands = [self._get(value, microbatch, owner) for value in node.operands]
+        copy = node.copied(operands, microbatch=microbatch, role=owner.role, stage=owner.stage)
+        for value, made in zip(node.made, copy.made, strict=True):
+            made.layout = on_ranks(value.placed, self.grids[self.here], microbatch)
+            made.shape = made.layout.shape
+            self.made[self._key(value, microbatch)] = made
+        if node.op is Builtin.RESHARD and node.detail.move.communicates:
+            copy.detail = replace(
+                node.detail, source=operands[0].placed, target=copy.made[0].placed
+            )
+        self.program.nodes.append(copy)
+        self.done.add(node)
+
+    def _run_block(self, action: Action) -> None:
+        self.block, sent = action, list(self.leaving)
+        for node in self.timing.blocks[action.kind, action.stage]:
+            if node.op is Builtin.ACCUMULATE:
+                self._accumulate(node, action.microbatch)
+            elif node.microbatch in (None, action.microbatch):
+                self._emit(node, action.microbatch)
+        self._await_sends(sent)
+
+    def _accumulate(self, node: Node, microbatch: int) -> None:
+        (value,), (total,) = node.operands, node.made
+        term = self._get(value, microbatch, node)
+        if microbatch:
+            step = node.serving(
+                node.op, [self.totals[total], term], [self._placed(total, None)],
+                detail=node.detail, microbatch=microbatch,
+            )  # fmt: skip
+            self.program.nodes.append(step)
+            term = step.made[0]
+        self.totals[total] = term
+        if microbatch == self.last:
+            self.made[total, None] = term
+            self.done.add(node)
+            self._run_ready(total)
+
+    def _run_ready(self, value: Value) -> None:
+        """Start on a finished sum at once, so that its reduction overlaps the rest of backward."""
+        for user in self.users.get(value, ()):
+            if (
+                user not in self.done
+                and self._rank(user.stage) == self.here
+                and all(self._key(operand, None) in self.made for operand in user.operands)
+            ):
+                self._emit(user, None)
+                for made in user.made:
+                    self._run_ready(made)
+
+    def _transfer(self, value: Value, microbatch: int | None, target: int) -> None:
+        """Each rank sends its shard, partial or not, to its counterpart in the other stage."""
+        source, key = self._rank(self.timing.stage[value]), self._key(value, microbatch)
+        if source == target or self.here not in (source, target):
+            return
+        ends = [self._placed(value, microbatch, rank).placed.reduced() for rank in (source, target)]
+        maker = value.node or Node(
+            Builtin.SEND, (), {}, [], Role.FORWARD, "", self.timing.stage[value]
+        )
+        ticket = Value((), value.dtype, value.device)
+        fields = {"detail": [Step(Move.EXCHANGE, ends[0], ends[1])], "microbatch": microbatch}
+        if self.here == source:
+            sent = self._get(value, microbatch)
+            self.program.nodes.append(maker.serving(Builtin.SEND, [sent], [ticket], **fields))
+            self.leaving.append(ticket)
+        else:
+            self.program.nodes.append(maker.serving(Builtin.RECEIVE, [], [ticket], **fields))
+            # A rank with two stages may be sent a value twice; both must be waited for.
+            if key in self.made:
+                self.leaving.append(ticket)
+            else:
+                self.made[key] = self._placed(value, microbatch)
+                self.arriving[self.made[key]] = ticket
+
+    def _hand_over(self, needs: Iterable[tuple[Value, int]]) -> None:
+        """Transfer values outside the schedule, each to each rank once."""
+        for value, rank in dict.fromkeys((value, self._rank(stage)) for value, stage in needs):
+            self._transfer(value, None, rank)
+
+    def _await_sends(self, tickets: list[Value]) -> None:
+        for ticket in tickets:
+            assert ticket.node is not None
+            self.program.nodes.append(ticket.node.serving(Builtin.WAIT, [ticket], []))
+            self.leaving.remove(ticket)
+
+    def _finish(self) -> None:
+        timing, self.block = self.timing, None
+        travels = (When.EACH_MICROBATCH, When.AFTERWARDS)
+        for node in self.graph.nodes:
+            if timing.of_node[node] is not When.AFTERWARDS or node.op is Builtin.ACCUMULATE:
+                continue
+            self._hand_over(
+                (v, node.stage or 0) for v in node.operands if timing.when[v] in travels
+            )
+            if node in self.done or self._rank(node.stage) != self.here:
+                continue
+            if node.op is Builtin.JOIN:
+                rows = [self._get(node.operands[0], index) for index in range(self.last + 1)]
+                whole = self.made[node.made[0], None] = self._placed(node.made[0], None)
+                self.program.nodes.append(node.serving(node.op, rows, [whole], detail=node.detail))
+            else:
+                self._emit(node, None)
+        for key, value in self.graph.outputs.items():
+            if timing.when[value] in travels:
+                self._hand_over([(value, timing.destination[key])])
+            if self._rank(timing.destination[key]) == self.here:
+                self.program.outputs[key] = self._get(value, None)
+        self.leaving += self.arriving.values()
+        self._await_sends(list(self.leaving))

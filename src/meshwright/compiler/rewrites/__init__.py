@@ -1,0 +1,1 @@
+"""Passes on the one-device graph, which know no layouts."""

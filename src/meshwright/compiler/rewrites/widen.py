@@ -1,0 +1,59 @@
+"""Sums over microbatches in fp32, since bf16 and fp16 round small terms away.
+
+The partition pass widens what it accumulates. This one widens the sums that the graph spells out:
+those of a weight with several uses, and of microbatches that were captured one by one.
+
+    add(add(a, b), c)  ->  add(add(float(a), float(b)), float(c))
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from meshwright.capture.ir import Graph, Node, Sink, Value
+
+aten = torch.ops.aten
+SHORT_FLOATS = (torch.bfloat16, torch.float16)
+
+
+def widen_sums(graph: Graph, keys: Collection[tuple[Sink, Any]]) -> None:
+    """These outputs become fp32 if they are sums of short floats."""
+    keys = [key for key in keys if _is_short_sum(graph.outputs[key].node)]
+    needed = {graph.outputs[key] for key in keys}
+    if not needed:
+        return
+    for node in reversed(graph.nodes):
+        if _is_short_sum(node) and node.made[0] in needed:
+            needed.update(node.operands)
+    wide: dict[Value, Value] = {}
+    nodes = []
+    for node in graph.nodes:
+        nodes.append(node)
+        for value in filter(needed.__contains__, node.made):
+            if _is_short_sum(node):
+                nodes.append(node.copied(wide[operand] for operand in node.operands))
+                nodes[-1].made[0].dtype = torch.float32
+            else:
+                nodes.append(conversion(value, torch.float32, node))
+            wide[value] = nodes[-1].made[0]
+    graph.nodes = nodes
+    graph.outputs |= {key: wide[graph.outputs[key]] for key in keys}
+    graph.prune()
+
+
+def conversion(value: Value, dtype: torch.dtype, served: Node) -> Node:
+    result = value.twin(dtype=dtype)
+    return served.serving(aten._to_copy.default, [value], [result], kwargs={"dtype": dtype})
+
+
+def _is_short_sum(node: Node | None) -> bool:
+    return (
+        node is not None
+        and node.op is aten.add.Tensor
+        and node.made[0].dtype in SHORT_FLOATS
+        and len(node.operands) == 2
+        and all(value.node for value in node.operands)
+    )

@@ -1,0 +1,1 @@
+"""Passes that give values their layouts and put collectives between them."""

@@ -1,0 +1,195 @@
+"""Put the planner's reshard steps wherever a value's layout is not the one that its user needs.
+
+A step along the microbatch axis is a step in time. A sum becomes ACCUMULATE. Rows can be joined
+only for an output: a model that needs them joined earlier cannot be microbatched exactly.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from meshwright.capture.ir import Builtin, Graph, Node, Role, Sink, Value
+from meshwright.compiler.rewrites.widen import SHORT_FLOATS, conversion
+from meshwright.compiler.spmd.propagate import batch_only, decide_node, usable
+from meshwright.errors import InexactError
+from meshwright.layout.layout import Layout
+from meshwright.layout.mesh import MICROBATCH_AXIS
+from meshwright.layout.placement import REPLICATE, SUM, Partial, Split
+from meshwright.layout.reshard import Move, Step, plan_reshard
+from meshwright.tensor.whole import warn_gathered
+
+
+class NeedsWholeBatch(InexactError):
+    def __init__(self, node: Node) -> None:
+        is_unknown = node.decision is not None and not node.decision.has_rule
+        doubt = " has no sharding rule (see mw.register_rule) and is assumed to be one that"
+        name = "an op" if isinstance(node.op, Builtin) else node.name
+        super().__init__(
+            f"{name} in {node.module or 'the root module'}{doubt * is_unknown} "
+            "mixes the rows of the batch, so "
+            "microbatches would change the result. Use microbatches=1, or Plan(exact=False) to "
+            "treat each microbatch as a batch of its own"
+        )
+
+
+def partition(
+    graph: Graph,
+    early: Mapping[Value, Layout],
+    gradients: Mapping[str, Layout],
+    dtypes: Mapping[Any, torch.dtype],
+    zero: int,
+) -> None:
+    """`early` values change layout as they are made.
+
+    `gradients` says how those end up, and `dtypes` in which dtype each output does.
+    """
+    _Partition(graph, gradients, dtypes, zero).run(early)
+
+
+def _whole_in_time(layout: Layout) -> Layout:
+    return layout.placing(MICROBATCH_AXIS, REPLICATE)
+
+
+class _Partition:
+    def __init__(
+        self,
+        graph: Graph,
+        gradients: Mapping[str, Layout],
+        dtypes: Mapping[Any, torch.dtype],
+        zero: int,
+    ) -> None:
+        self.graph, self.gradients, self.dtypes, self.zero = graph, gradients, dtypes, zero
+        self.timeless = batch_only(graph)
+        self.nodes: list[Node] = []
+        self.versions: dict[tuple[Value, Layout | torch.dtype, int | None], Value] = {}
+        self.summed: dict[Value, Node] = {}
+        """What exists only after the last microbatch, with the op that first mixed the rows."""
+
+    def run(self, early: Mapping[Value, Layout]) -> None:
+        graph = self.graph
+        for value in self.timeless:
+            value.layout = _whole_in_time(value.placed)
+        sinks: dict[Value, list[tuple[Sink, str]]] = {}
+        for key, value in graph.outputs.items():
+            sinks.setdefault(value, []).append(key)
+        root = Node(Builtin.WAIT, (), {}, [], Role.FORWARD, "")
+        for value in graph.inputs.values():
+            self._deliver(value, sinks.get(value, []), root)
+        current: dict[Value, Value] = {}
+        for node in graph.nodes:
+            node.substitute(current)
+            self._add(node)
+            for value in node.made:
+                if value in early:
+                    target = (
+                        _whole_in_time(early[value]) if value in self.timeless else early[value]
+                    )
+                    current[value] = self._as(value, target, node)
+                self._deliver(current.get(value, value), sinks.get(value, []), node)
+        graph.nodes = self.nodes
+        graph.prune()
+
+    def _add(self, node: Node) -> None:
+        decision = node.decision
+        assert decision is not None
+        if self.timeless.issuperset(node.operands):
+            decision = node.decision = replace(
+                decision,
+                operands=tuple(map(_whole_in_time, decision.operands)),
+                results=tuple(layout and _whole_in_time(layout) for layout in decision.results),
+            )
+        if not decision.has_rule:
+            moved = (
+                v.numel * v.dtype.itemsize for v in node.operands if not v.placed.is_replicated
+            )
+            warn_gathered(node.op, sum(moved))
+        operands = [
+            self._as(self._as(value, usable(value, value.placed), node), layout, node)
+            for value, layout in zip(node.operands, decision.operands, strict=True)
+        ]
+        node.rewire(operands)
+        self._append(node)
+
+    def _append(self, node: Node) -> None:
+        cause = next((self.summed[v] for v in node.operands if v in self.summed), None)
+        if cause is not None:
+            if any(v.placed.on(MICROBATCH_AXIS) != REPLICATE for v in (*node.operands, *node.made)):
+                raise NeedsWholeBatch(cause)
+            self.summed |= dict.fromkeys(node.made, cause)
+        self.nodes.append(node)
+
+    def _deliver(self, value: Value, keys: list[tuple[Sink, str]], node: Node) -> None:
+        for sink, key in keys:
+            if sink is Sink.GRADIENT:
+                target = self.gradients[key]
+            elif sink is Sink.RESULT and value.shape:
+                target = _whole_in_time(value.placed.reduced())
+            else:
+                target = Layout.replicated(value.placed.grid, value.shape)
+            placed = self._as(value, target, node, may_join=sink is not Sink.GRADIENT)
+            self.graph.outputs[sink, key] = self._converted(placed, self.dtypes[sink, key], node)
+
+    def _as(self, value: Value, target: Layout, user: Node, may_join: bool = False) -> Value:
+        if value.layout is target:
+            return value
+        dtype, source = value.dtype, value.placed
+        if dtype in SHORT_FLOATS and source.on(MICROBATCH_AXIS) == SUM != target.on(
+            MICROBATCH_AXIS
+        ):
+            # Rounded once, after the sums over microbatches and over ranks.
+            value = self._converted(value, torch.float32, value.node or user)
+        for step in self._steps(source, target):
+            key = (value, step.target, user.stage)
+            if key not in self.versions:
+                self.versions[key] = self._take(value, step, user, may_join)
+            value = self.versions[key]
+        return self._converted(value, dtype, user)
+
+    def _converted(self, value: Value, dtype: torch.dtype, served: Node) -> Value:
+        if value.dtype == dtype:
+            return value
+        key, layout = (value, dtype, served.stage), value.placed
+        if key not in self.versions:
+            node = conversion(value, dtype, served)
+            decision = decide_node(node, [layout], layout.grid, [layout])
+            node.decision = replace(decision, operands=(layout,), results=(layout,))
+            self._append(node)
+            self.versions[key] = node.made[0]
+        return self.versions[key]
+
+    def _steps(self, source: Layout, target: Layout) -> tuple[Step, ...]:
+        """The step in time stands alone: a slice first, as it shrinks all that follows."""
+        before, after = source.on(MICROBATCH_AXIS), target.on(MICROBATCH_AXIS)
+        if before == after:
+            return plan_reshard(source, target)
+        # From ZeRO-2 on, each microbatch's gradient is scattered before it is added up.
+        is_last = isinstance(before, Partial) and self.zero >= 2 and bool(source.shape)
+        middle = (
+            target.placing(MICROBATCH_AXIS, before)
+            if is_last
+            else source.placing(MICROBATCH_AXIS, after)
+        )
+        return plan_reshard(source, middle) + plan_reshard(middle, target)
+
+    def _take(self, value: Value, step: Step, user: Node, may_join: bool) -> Value:
+        result = value.twin(layout=step.target)
+        names = step.source.grid.names
+        in_time = step.axis is not None and names[step.axis] == MICROBATCH_AXIS
+        if in_time and step.move.communicates:
+            is_sum = step.move is Move.ALL_REDUCE
+            if not is_sum and not (may_join and step.move is Move.ALL_GATHER):
+                raise NeedsWholeBatch(user)
+            op, maker = Builtin.ACCUMULATE if is_sum else Builtin.JOIN, value.node or user
+            self.nodes.append(maker.serving(op, [value], [result], detail=step))
+            self.summed[result] = maker
+            return result
+        if value in self.timeless and not isinstance(
+            step.target.on(MICROBATCH_AXIS), Split | Partial
+        ):
+            self.timeless.add(result)
+        self._append(user.serving(Builtin.RESHARD, [value], [result], detail=step))
+        return result

@@ -1,0 +1,234 @@
+"""Give every value a layout and every node a decision, from those of the inputs.
+
+All stages share one grid here: a stage's axes, and the microbatch axis.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from meshwright.capture.inline import inline
+from meshwright.capture.ir import Graph, Node, Role, Sink, Source, Value
+from meshwright.layout.layout import Layout
+from meshwright.layout.mesh import DATA_AXIS, MICROBATCH_AXIS, TENSOR_AXIS, Grid
+from meshwright.layout.placement import REPLICATE, Partial, Split
+from meshwright.rules.call import Call, Operand, Result, hashable, map_leaves
+from meshwright.rules.constraint import lay_out_like
+from meshwright.rules.solver import Decision, decide
+from meshwright.rules.table import rule_cache
+
+_decisions = rule_cache()
+_MOST_DECISIONS = 65536
+
+
+def batch_only(graph: Graph) -> set[Value]:
+    """The values that depend on no parameter: any stage can make them, for the whole batch."""
+    made = {value for node in graph.nodes for value in node.made} | set(graph.inputs.values())
+    return made - graph.dependents(graph.sources(Source.PARAMETER).values())
+
+
+def usable(value: Value, layout: Layout) -> Layout:
+    """A weight as ops see it: ZeRO's cut is only for storage."""
+    return (
+        layout.placing(DATA_AXIS, REPLICATE) if value.node is None and value.is_weight else layout
+    )
+
+
+def propagate(graph: Graph, grid: Grid) -> dict[Value, Layout]:
+    """Returns the values that must take another layout as soon as they are made."""
+    early: dict[Value, set[str]] = {}
+    while True:
+        sweep = _Sweep(graph, grid, early)
+        sweep.run()
+        shared = _shared_reductions(graph, sweep.seen)
+        if all(axes <= early.get(value, set()) for value, axes in shared.items()):
+            break
+        for value, axes in shared.items():
+            early.setdefault(value, set()).update(axes)
+    _narrow(graph, grid)
+    return {
+        value: layout
+        for value, layout in sweep.seen.items()
+        if value.node and value in sweep.changed
+    }
+
+
+class _Sweep:
+    def __init__(self, graph: Graph, grid: Grid, early: Mapping[Value, set[str]]) -> None:
+        self.graph, self.grid, self.early = graph, grid, early
+        self.seen = {value: usable(value, value.placed) for value in graph.inputs.values()}
+        self.changed: set[Value] = set()
+        self.costly = set(graph.sources(Source.PARAMETER).values())
+        self.replaced: dict[Value, Value] = {}
+
+    def run(self) -> None:
+        waiting, done = self.graph.nodes[::-1], []
+        while waiting:
+            node = waiting.pop()
+            node.substitute(self.replaced)
+            if node.op is lay_out_like:
+                self._pin(node)
+            decision = self._decide(node)
+            if decision.decomposes:
+                waiting += self._expand(node, decision)[::-1]
+                continue
+            self._accept(node, decision)
+            done.append(node)
+        self.graph.nodes = done
+        self.graph.substitute_outputs(self.replaced)
+        self.graph.prune()
+
+    def _pin(self, node: Node) -> None:
+        """A gradient that must lie like a forward value is an alias with that demand."""
+        gradient, model = node.operands
+        node.op, node.args, node.operands = torch.ops.aten.alias.default, (gradient,), [gradient]
+        node.detail = model
+
+    def _decide(self, node: Node) -> Decision:
+        held = [self.seen[operand] for operand in node.operands]
+        if isinstance(node.detail, Value) and node.detail in self.seen:
+            model = self.seen[node.detail].reduced()
+            held = [held[0].placing(TENSOR_AXIS, model.on(TENSOR_AXIS))]
+        if len(held) > 1:  # sums over microbatches are finished before they meet anything else
+            held = [_summed(layout, MICROBATCH_AXIS) for layout in held]
+        likes = [result and result.like for result in node.results]
+        wanted = [self._hint(self.replaced.get(like, like)) if like else None for like in likes]
+        return decide_node(node, held, self.grid, wanted)
+
+    def _hint(self, like: Value) -> Layout | None:
+        return self.seen[like].reduced() if like in self.seen else None
+
+    def _accept(self, node: Node, decision: Decision) -> None:
+        node.decision = decision
+        is_costly = not self.costly.isdisjoint(node.operands)
+        is_weight = any(v.is_weight for v in node.operands) and all(
+            v.is_weight or not (v.shape or v in self.costly) for v in node.operands
+        )
+        for value, layout in zip(node.results, decision.results, strict=True):
+            if value is None or layout is None:
+                continue
+            value.layout, value.is_weight = layout, is_weight
+            if is_costly:
+                self.costly.add(value)
+            else:
+                layout = _summed(layout, MICROBATCH_AXIS)
+            for axis in self.early.get(value, ()):
+                layout = _summed(layout, axis)
+                self.changed.add(value)
+            self.seen[value] = layout
+
+    def _expand(self, node: Node, decision: Decision) -> list[Node]:
+        assert decision.signature.decomposition is not None
+        nodes, results = inline(node, decision.signature.decomposition)
+        # A decomposition may itself decompose.
+        self.replaced = {old: results.get(new, new) for old, new in self.replaced.items()} | results
+        return nodes
+
+
+def _summed(layout: Layout, axis: str) -> Layout:
+    is_partial = layout.is_partial and isinstance(layout.on(axis), Partial)
+    return layout.placing(axis, REPLICATE) if is_partial else layout
+
+
+def call_of(node: Node, layouts: Sequence[Layout]) -> Call:
+    remaining = iter(layouts)
+    args, kwargs = map_leaves(
+        Value, lambda v: Operand(next(remaining), v.dtype, v.is_weight), node.args, node.kwargs
+    )
+    return Call(
+        node.op, args, kwargs, [Result(v.shape, v.dtype) if v else None for v in node.results]
+    )
+
+
+def decide_node(
+    node: Node, held: Sequence[Layout], grid: Grid, wanted: Sequence[Layout | None]
+) -> Decision:
+    call, backward = call_of(node, held), node.role is Role.BACKWARD
+    key: Any = (
+        node.op,
+        grid,
+        hashable(call.args, call.kwargs),
+        tuple(call.results),
+        tuple(wanted),
+        backward,
+    )
+    if key not in _decisions:
+        if len(_decisions) > _MOST_DECISIONS:
+            _decisions.clear()
+        _decisions[key] = decide(call, grid, wanted, backward=backward)
+    return _decisions[key]
+
+
+def _shared_reductions(graph: Graph, seen: Mapping[Value, Layout]) -> dict[Value, set[str]]:
+    """Partial values that one user reduces and others use too: reduce them once, for all."""
+    users, found = graph.users(), dict[Value, set[str]]()
+    for node in graph.nodes:
+        assert node.decision is not None
+        for value, needed in zip(node.operands, node.decision.operands, strict=True):
+            if not seen[value].is_partial:
+                continue
+            axes = {
+                name
+                for name in needed.grid.names
+                if isinstance(seen[value].on(name), Partial) and needed.on(name) == REPLICATE
+            } - {MICROBATCH_AXIS}
+            while axes:
+                if len(users[value]) > 1:
+                    found.setdefault(value, set()).update(axes)
+                if value.node is None or not value.node.is_view:
+                    break
+                value = value.node.operands[0]
+    return found
+
+
+def _narrow(graph: Graph, grid: Grid) -> None:
+    """Where all users take the same slice of a replicated value, compute only that slice.
+
+    Masks and position tables start replicated, as nothing that they come from is sharded.
+    """
+    demands: dict[Value, list[Layout | None]] = {v: [None] for v in graph.outputs.values()}
+    for name, value in graph.sinks(Sink.GRADIENT).items():
+        parameter = graph.inputs[Source.PARAMETER, name]
+        demands[value] = [usable(parameter, parameter.placed)]
+    for node in reversed(graph.nodes):
+        decision = node.decision
+        assert decision is not None
+        if len(node.results) == 1 and node.made and not node.draws and not node.made[0].is_weight:
+            value = node.made[0]
+            wanted = _common_slice(value.placed, demands.get(value, []))
+            if wanted is not value.placed:
+                narrowed = decide_node(node, decision.operands, grid, [wanted])
+                if (
+                    narrowed.results[0] is wanted
+                    and not narrowed.decomposes
+                    and _only_slices(decision, narrowed)
+                ):
+                    decision = node.decision = narrowed
+                    value.layout = wanted
+        for operand, layout in zip(node.operands, decision.operands, strict=True):
+            demands.setdefault(operand, []).append(layout)
+
+
+def _common_slice(layout: Layout, demands: list[Layout | None]) -> Layout:
+    if layout.is_partial or not demands or None in demands:
+        return layout
+    for name in layout.grid.names:
+        asked = {demand.on(name) for demand in demands if demand}
+        if (
+            layout.on(name) == REPLICATE
+            and len(asked) == 1
+            and isinstance(cut := asked.pop(), Split)
+        ):
+            layout = layout.placing(name, cut)
+    return layout
+
+
+def _only_slices(before: Decision, after: Decision) -> bool:
+    return all(
+        old == new or (old == REPLICATE and isinstance(new, Split))
+        for earlier, later in zip(before.operands, after.operands, strict=True)
+        for old, new in zip(earlier.placements, later.placements, strict=True)
+    )

@@ -1,0 +1,1 @@
+"""The hooks that run a parallelized model in an ordinary loop."""

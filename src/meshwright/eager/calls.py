@@ -1,0 +1,179 @@
+"""What happens around a call into a parallelized model, at its root or at any module inside it."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import sys
+import warnings
+import weakref
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+from torch.backends import mha
+
+from meshwright import _torch
+from meshwright.capture.recorder import active_recorder
+from meshwright.eager.adoption import KNOWN, adopt
+from meshwright.eager.agreement import StepCheck
+from meshwright.eager.hooks import (
+    check_buffers_filled,
+    in_train_step,
+    plain_scalar,
+    run_unfused,
+    setting,
+    split_batch,
+    takes_local_inputs,
+)
+from meshwright.eager.lockstep import Lockstep
+from meshwright.eager.loss_scaling import LoopScaling, ScaledCall
+from meshwright.eager.precision import autocast
+from meshwright.eager.state import gather_for_saving
+from meshwright.eager.zero import Gatherer
+from meshwright.errors import MeshwrightError
+from meshwright.plan.parallelized import Parallel, parallel_state
+from meshwright.rules.attention import native_dropout_allowed
+from meshwright.tensor.nested import map_tensors
+from meshwright.tensor.order import tag_for
+from meshwright.tensor.whole import depth_of_user_code
+
+
+@dataclass
+class _Call:
+    module: nn.Module
+    frame: FrameType
+    error: BaseException | None
+    """What was being handled when it began. Anything else at its end is its own failure."""
+    stack: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    outputs: list[Any] = field(default_factory=list)
+    scaled: ScaledCall | None = None
+    repeats: int = 0
+    """How many calls of the same module are running inside it."""
+
+
+class CallHooks:
+    """The outermost call gets the batch check, the split and the precision."""
+
+    def __init__(self, model: nn.Module, state: Parallel, gatherer: Gatherer) -> None:
+        self.root, self.state, self.gatherer = weakref.ref(model), state, gatherer
+        self.check, self.scaling = StepCheck(state.grid, state.device), LoopScaling(state)
+        self.call: _Call | None = None
+        self.filled: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self.entered: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self.has_warned = False
+        self.lockstep = Lockstep(state.grid, takes_local_inputs(state.plan))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> CallHooks:
+        """A copy of one part of the model does not bring the rest along."""
+        if id(root := self.root()) not in memo:
+            return self
+        twin = memo[id(self)] = object.__new__(CallHooks)
+        parts = copy.deepcopy((root, self.state, self.gatherer), memo)
+        CallHooks.__init__(twin, *parts)  # type: ignore[arg-type]
+        return twin
+
+    def __reduce__(self) -> NoReturn:
+        raise MeshwrightError(
+            "a parallelized model cannot be pickled, since this rank holds only a part of it: use "
+            "mw.save, or call mw.full_state_dict(model) on every rank first"
+        )
+
+    def install(self, name: str, module: nn.Module) -> None:
+        vars(module)[KNOWN] = tag_for(name)
+        for key, buffer in module.named_buffers(name, recurse=False):
+            buffer._tag = tag_for(key)  # type: ignore[attr-defined]
+        if parallel_state(module) is None and next(module.parameters(), None) is None:
+            return
+        if isinstance(module, torch.jit.ScriptModule):
+            return
+        module.register_forward_pre_hook(self.before, with_kwargs=True, prepend=True)
+        module.register_forward_hook(self.after, always_call=True)
+        if isinstance(module, nn.RNNBase):
+            run_unfused(module)
+        if hasattr(module, "save_pretrained"):
+            module.register_state_dict_post_hook(gather_for_saving)
+
+    def before(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        frame = sys._getframe(1)
+        if (call := self.call) is not None:
+            outer: Any = frame
+            while outer is not None and outer is not call.frame:
+                outer = outer.f_back
+            if outer is not None or _torch.in_backward():
+                call.repeats += module is call.module
+                if not active_recorder.get():
+                    self.lockstep.trail = hash((self.lockstep.trail, module.__dict__[KNOWN]))
+                return None
+            self.call = None  # a KeyboardInterrupt ended it, and calls no hook
+            call.stack.close()
+        if _torch.in_backward() and module not in self.entered:
+            return None  # recomputation of a layer that forward reached through another module
+        self.call = _Call(module, frame, sys.exc_info()[1])
+        return self._enter(self.call, args, kwargs)
+
+    def _enter(self, call: _Call, args: Any, kwargs: Any) -> Any:
+        module, stack, state = call.module, call.stack, self.state
+        stack.enter_context(setting(native_dropout_allowed, not state.plan.exact))
+        # nn.Transformer's inference path uses nested tensors and fused layers: neither can be cut.
+        stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+        mha.set_fastpath_enabled(False)
+        stack.enter_context(autocast(state))
+        if active_recorder.get():
+            return None
+        stack.enter_context(self.scaling.inside())
+        if module not in self.filled:
+            check_buffers_filled(module)
+            self.filled.add(module)
+        self.entered.add(module)
+        is_first_run, in_loop = not _torch.in_backward(), not in_train_step.get()
+        if is_first_run:
+            self.gatherer.release()
+            if in_loop:
+                self._check_call(module, {**dict(enumerate(args)), **kwargs})
+        if _torch.in_function_transform():  # its tensors cannot be split, and stay whole
+            return None
+        inputs = split_batch((args, kwargs), state)
+        if in_loop and state.loss_scale and torch.is_grad_enabled():
+            call.scaled = self.scaling.begin(module)
+        if is_first_run:
+            kind = vars(module)[KNOWN], module.training
+            forward = self.lockstep.forward(kind, inputs, may_align=call.scaled is None)
+            call.outputs = stack.enter_context(forward)
+        return inputs
+
+    def _check_call(self, module: nn.Module, inputs: Any) -> None:
+        state = self.state
+        if state.plan.microbatches > 1 and torch.is_grad_enabled() and not self.has_warned:
+            self.has_warned = True
+            warnings.warn(
+                f"Plan(microbatches={state.plan.microbatches}) does nothing in an ordinary loop, "
+                "which runs the whole batch at once: use mw.TrainStep",
+                stacklevel=depth_of_user_code(),
+            )
+        if not _torch.in_function_transform():
+            root = self.root()
+            adopt(module if root is None or parallel_state(module) else root, None, state)
+        with _torch.outside_function_transforms():
+            inputs = map_tensors(inputs, _torch.without_function_transforms)
+            compared = None if takes_local_inputs(state.plan) else inputs
+            self.check(compared, {"training mode": str(module.training)}, eager=True)
+
+    def after(self, module: nn.Module, args: Any, output: Any) -> Any:
+        call = self.call
+        if call is None or call.module is not module:
+            return None
+        if call.repeats:
+            call.repeats -= 1
+            return None
+        self.call = None
+        with call.stack:
+            if active_recorder.get() or sys.exc_info()[1] is not call.error:
+                return None
+            output = map_tensors(output, lambda tensor: plain_scalar(tensor, self.state.grid))
+            if call.scaled is not None:
+                output = call.scaled.end(output)
+            call.outputs.append(output)
+        return output

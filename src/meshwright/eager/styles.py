@@ -1,0 +1,212 @@
+"""The hooks through which styles fix the layouts of activations, eagerly and under capture."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from meshwright.capture.recorder import active_recorder
+from meshwright.comm import world
+from meshwright.eager.agreement import checksum
+from meshwright.errors import CaptureError, LayoutError, PlanError
+from meshwright.layout.layout import Layout
+from meshwright.layout.mesh import TENSOR_AXIS, Grid
+from meshwright.layout.placement import REPLICATE, Shard
+from meshwright.placement.styled import styles_by_module
+from meshwright.plan.parallelized import Parallel
+from meshwright.plan.styles import Constrain, Rowwise, SequenceParallel, Style, Wanted
+from meshwright.rules.constraint import Constrained
+from meshwright.tensor.construct import join_shards
+from meshwright.tensor.differentiable import relayout
+from meshwright.tensor.nested import Path, leaves_of, map_nested, replacing_tensors, tensors_of
+from meshwright.tensor.sharded import ShardedTensor, layout_of
+
+
+def check_styles(
+    model: nn.Module, styles: Mapping[str, list[Style]], grid: Grid, rehearse: Callable[[], Any]
+) -> None:
+    """Refuse what cannot work. `rehearse` captures the model on the example, if there is one."""
+    constraints: dict[str, list[Style]] = {}
+    for name, listed in styles.items():
+        module, where = model.get_submodule(name), name or "the root module"
+        for style in listed:
+            if style == Rowwise("local") and isinstance(module, nn.Embedding):
+                raise PlanError(f'Rowwise(input="local") on {where} cannot work: it takes indices')
+            if not isinstance(style, Constrain | SequenceParallel):
+                continue
+            if isinstance(module, nn.ModuleList | nn.ModuleDict):
+                raise PlanError(f"{type(style).__name__} on {where} cannot work: it never runs")
+            if isinstance(style, Constrain) and isinstance(style.inputs, Mapping):
+                _check_input_names(module, where, style.inputs)
+            constraints.setdefault(name, []).append(style)
+    if constraints:
+        with contextlib.ExitStack() as stack:
+            for handle in install_styles(model, constraints, grid, strict=True):
+                stack.callback(handle.remove)
+            rehearse()
+
+
+def _check_input_names(module: nn.Module, where: str, inputs: Mapping[Any, Any]) -> None:
+    parameters = inspect.signature(module.forward).parameters
+    if any(p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL) for p in parameters.values()):
+        return
+    for key in inputs:
+        if key not in parameters and key not in range(len(parameters)):
+            raise PlanError(
+                f"Constrain on {where} names the input {key!r}; it has {list(parameters)}"
+            )
+
+
+def install_styles(
+    model: nn.Module, styles: Mapping[str, list[Style]], grid: Grid, strict: bool = False
+) -> list[RemovableHandle]:
+    """With `strict`, every output that a style names must be there."""
+    handles = []
+    for name, listed in styles.items():
+        module, where = model.get_submodule(name), name or "the root module"
+        for style in listed:
+            if isinstance(style, SequenceParallel):
+                style = Constrain(inputs=Shard(style.dim))
+            if style == Rowwise("local"):
+                hook = partial(_join_chunks, where, grid)
+                handles.append(module.register_forward_pre_hook(hook))
+            if isinstance(style, Constrain) and style.inputs is not None:
+                hook = partial(_constrain_inputs, where, grid, style.inputs)
+                handles.append(module.register_forward_pre_hook(hook, with_kwargs=True))
+            if isinstance(style, Constrain) and style.outputs is not None:
+                hook = partial(_constrain_outputs, where, grid, style.outputs, strict)
+                handles.append(module.register_forward_hook(hook))
+    return handles
+
+
+def feature_dim(module: Any) -> tuple[int, int]:
+    """The dim of a layer's input that holds its features, and their number."""
+    if hasattr(module, "in_channels"):
+        return -1 - len(module.kernel_size), module.in_channels
+    return -1, module.weight.shape[0 if hasattr(module, "nf") else 1]
+
+
+def _join_chunks(where: str, grid: Grid, module: nn.Module, args: Any) -> Any:
+    (dim, features), chunk = feature_dim(module), args[0]
+    if active_recorder.get():
+        if chunk.shape[dim] != features:
+            raise CaptureError(
+                f'{where} has Rowwise(input="local"), and each rank makes its own input for it. '
+                "A static step can take such chunks only from the batch"
+            )
+        return None
+    if isinstance(chunk, ShardedTensor):
+        return None
+    joined = join_shards(
+        chunk, grid, {TENSOR_AXIS: Shard(dim)} if TENSOR_AXIS in grid.names else {}
+    )
+    if joined.shape[dim] != features:
+        raise LayoutError(
+            f'{where} has Rowwise(input="local") and takes {features} features, but the '
+            f"ranks' chunks add up to {joined.shape[dim]}"
+        )
+    return (joined, *args[1:])
+
+
+def join_batch_chunks(model: nn.Module, batch: Any, state: Parallel) -> Any:
+    """A static program is global, so chunks in the batch are joined before it runs.
+
+    They are the tensors whose features add up, over the ranks, to those of a styled layer.
+    """
+    assert not isinstance(state.plan.tensor, str)
+    styles = styles_by_module(model, state.plan.tensor)
+    wanted = {feature_dim(model.get_submodule(n)) for n in styles if Rowwise("local") in styles[n]}
+    grid, tensors = state.grid, tensors_of(batch)
+    if grid.size(TENSOR_AXIS) == 1:
+        return batch
+    reports = world.group(grid.ranks).all_gather_json(
+        [[list(tensor.shape), _fingerprint(tensor)] for tensor in tensors]
+    )
+    line = [
+        grid.ranks.index(rank) for rank in grid.line(grid.ranks[0], grid.names.index(TENSOR_AXIS))
+    ]
+    for index, tensor in enumerate(tensors):
+        chunks = [reports[position][index] for position in line]
+        for dim, features in sorted(wanted):
+            fits = tensor.ndim >= -dim and sum(shape[dim] for shape, _ in chunks) == features
+            if (
+                fits
+                and not isinstance(tensor, ShardedTensor)
+                and any(c != chunks[0] for c in chunks)
+            ):
+                tensors[index] = join_shards(tensor, grid, {TENSOR_AXIS: Shard(dim)})
+    return replacing_tensors(batch, tensors)
+
+
+def _fingerprint(tensor: Tensor) -> int:
+    return 0 if isinstance(tensor, ShardedTensor) else checksum(tensor, True)
+
+
+def _constrain_inputs(
+    where: str, grid: Grid, selection: Any, module: nn.Module, args: Any, kwargs: Any
+) -> Any:
+    names = list(inspect.signature(module.forward).parameters)
+    if isinstance(selection, Mapping):  # an argument may come by position or by name
+        selection = dict(selection)
+        for position, name in enumerate(names):
+            if (wanted := selection.get(position, selection.get(name))) is not None:
+                selection |= {position: wanted, name: wanted}
+    changed = _apply(where, grid, selection, {**dict(enumerate(args)), **kwargs})
+    return tuple(changed[index] for index in range(len(args))), {
+        key: changed[key] for key in kwargs
+    }
+
+
+def _constrain_outputs(
+    where: str, grid: Grid, selection: Any, strict: bool, module: nn.Module, args: Any, output: Any
+) -> Any:
+    if strict and isinstance(selection, Mapping):
+        keys = list(dict.fromkeys(path[0] if path else 0 for path, _ in leaves_of(output)))
+        for key in selection:
+            if key not in keys and key not in range(len(keys)):
+                raise PlanError(f"Constrain on {where} names the output {key!r}; it has {keys}")
+    if isinstance(output, Tensor):
+        return _apply(where, grid, selection, [output])[0]
+    return _apply(where, grid, selection, output)
+
+
+def _apply(where: str, grid: Grid, selection: Any, values: Any) -> Any:
+    first: list[Path] = []
+    order: list[Any] = []
+
+    def visit(path: Path, leaf: Any) -> Any:
+        order.extend(path[:1] if path[:1] != tuple(order[-1:]) else ())
+        if not isinstance(leaf, Tensor):
+            return leaf
+        first.append(path)
+        if isinstance(selection, Mapping):
+            wanted = selection.get(
+                path[0], None if isinstance(path[0], int) else selection.get(len(order) - 1)
+            )
+        else:
+            wanted = selection if len(first) == 1 else None
+        try:
+            return leaf if wanted is None else _laid_out(leaf, wanted, grid)
+        except LayoutError as error:
+            raise PlanError(f"the plan for {where} cannot work: {error}") from error
+
+    return map_nested(values, visit)
+
+
+def _laid_out(tensor: Tensor, wanted: Wanted, grid: Grid) -> Tensor:
+    if isinstance(tensor, ShardedTensor):
+        layout = layout_of(tensor)
+    elif all(isinstance(size, int) for size in tensor.shape):
+        layout = Layout.replicated(grid, tensor.shape)
+    else:  # a capture on symbolic sizes, which others on real sizes follow
+        return Constrained.apply(tensor, wanted)
+    target = layout.requesting(TENSOR_AXIS, wanted)
+    if active_recorder.get():
+        return Constrained.apply(tensor, wanted)
+    return tensor if target is layout and wanted == REPLICATE else relayout(tensor, target)

@@ -1,1 +1,0 @@
-"""The static graph: its nodes, how it is captured, checked and printed."""

@@ -1,0 +1,1 @@
+"""Where weights go: tensor cuts, the pipeline's split, and ZeRO's storage."""

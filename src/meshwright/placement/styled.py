@@ -1,0 +1,89 @@
+"""Hand-written tensor plans: from styles to the cuts of weights."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+from torch import nn
+
+from meshwright.errors import PlanError
+from meshwright.layout.cut import Cut
+from meshwright.layout.placement import Split
+from meshwright.placement.ties import WeightDim
+from meshwright.plan.patterns import matching
+from meshwright.plan.styles import Colwise, Rowwise, Style
+
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+
+def styles_by_module(model: nn.Module, plan: Mapping[str, Style]) -> dict[str, list[Style]]:
+    names = [name for name, _ in model.named_modules(remove_duplicate=False)]
+    found: dict[str, list[Style]] = {}
+    for pattern, style in plan.items():
+        for name in matching(pattern, names, "the tensor plan's pattern"):
+            if style not in found.setdefault(name, []):
+                found[name].append(style)
+    return found
+
+
+def styled_cuts(
+    model: nn.Module,
+    styles: Mapping[str, list[Style]],
+    ranks: int,
+    possible: Mapping[WeightDim, Cut],
+) -> dict[str, Split]:
+    """By parameter name. `possible` holds cuts that the graph is known to follow."""
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    cuts: dict[str, Split] = {}
+    claimed: dict[str, str] = {}
+    for module_name, listed in styles.items():
+        module = model.get_submodule(module_name)
+        for style in (style for style in listed if isinstance(style, Colwise | Rowwise)):
+            label = f"{type(style).__name__} on {module_name or 'the root module'}"
+            weight, output, inward = _feature_dims(module, label)
+            dim = output if isinstance(style, Colwise) else inward
+            parts = style.parts if isinstance(style, Colwise) else 1
+            known = possible.get((names[id(weight)], dim)) if parts == 1 else None
+            cut = known or _cut_parts(weight.shape[dim], parts, ranks, label)
+            wanted = {names[id(weight)]: Split(dim, cut)}
+            if isinstance(style, Colwise) and id(getattr(module, "bias", None)) in names:
+                wanted[names[id(module.bias)]] = Split(0, cut)
+            for name, split in wanted.items():
+                if cuts.setdefault(name, split) != split:
+                    raise PlanError(
+                        f"{label} and {claimed[name]} cut the same weight, {name}, in different "
+                        "ways. A tied embedding and head take Rowwise() and Colwise()"
+                    )
+                claimed[name] = label
+    return cuts
+
+
+def _feature_dims(module: nn.Module, label: str) -> tuple[nn.Parameter, int, int]:
+    """The weight, its dim of output features and its dim of input features."""
+    weight = dict(module.named_parameters(recurse=False)).get("weight")
+    if getattr(module, "groups", 1) != 1:
+        raise PlanError(f"{label} cannot work: a grouped convolution's channels are not cut")
+    if weight is not None and isinstance(module, (nn.Linear, *_CONVOLUTIONS)):
+        return weight, 0, 1
+    # transformers' Conv1D, a Linear with its weight transposed, names its outputs `nf`.
+    if weight is not None and (
+        isinstance(module, (nn.Embedding, *_TRANSPOSED)) or hasattr(module, "nf")
+    ):
+        return weight, 1, 0
+    raise PlanError(
+        f"{label} cannot work: it is a {type(module).__name__}, not a Linear, Embedding, Conv1D "
+        'or convolution with a weight of its own. Name such a layer, or use tensor="auto"'
+    )
+
+
+def _cut_parts(size: int, parts: int | Sequence[int], ranks: int, label: str) -> Cut:
+    sizes = [size // parts] * parts if isinstance(parts, int) else list(parts)
+    if sum(sizes) != size:
+        raise PlanError(f"{label} cannot work: parts={parts} do not make up {size} features")
+    # Unequal parts, as in grouped attention, are cut in the same proportions where they can be.
+    units = math.gcd(*sizes)
+    if units < ranks:
+        return Cut.concat([Cut.even(part, ranks) for part in sizes])
+    return Cut.concat([Cut.even(units, ranks).spread(part // units, part) for part in sizes])

@@ -1,1 +1,0 @@
-"""Plans made from the graph: tensor cuts, pipeline splits, costs and search."""

@@ -1,1 +1,0 @@
-"""Predicting the time and the memory of a step from its partitioned program."""

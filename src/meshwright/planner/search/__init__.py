@@ -1,1 +1,0 @@
-"""Choosing a mesh and a plan, and explaining the choice."""

@@ -1,0 +1,1 @@
+"""What users train with: `parallelize`, `TrainStep` and `shard_loader`."""

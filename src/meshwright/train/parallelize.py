@@ -1,0 +1,143 @@
+"""`parallelize`: plan, shard the parameters, hook the modules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from meshwright._torch import without_weak_weights
+from meshwright.capture.ir import Graph
+from meshwright.comm import world
+from meshwright.eager import agreement, precision
+from meshwright.eager.calls import CallHooks
+from meshwright.eager.hooks import install_stage_hooks, takes_local_inputs
+from meshwright.eager.parameters import (
+    check_swappable,
+    outside_parameters,
+    shard_parameters,
+    share_buffers,
+)
+from meshwright.eager.recompute import recompute_eagerly
+from meshwright.eager.styles import check_styles, install_styles
+from meshwright.eager.zero import Gatherer
+from meshwright.errors import CaptureError, MeshwrightError, PlanError
+from meshwright.layout.mesh import Grid, Mesh
+from meshwright.placement.arrange import arrange, needs_graph, recomputed_modules, sketch
+from meshwright.plan.parallelized import ATTRIBUTE, LossScale, Parallel, parallel_state
+from meshwright.plan.plan import Plan
+from meshwright.tensor import order, outside
+from meshwright.tensor.sharded import ShardedTensor
+from meshwright.train.static.consensus import first_ranks_graph
+
+Model = TypeVar("Model", bound=nn.Module)
+Optimizer = TypeVar("Optimizer", bound=torch.optim.Optimizer | None)
+
+
+def parallelize(
+    model: Model,
+    optimizer: Optimizer,
+    mesh: Mesh,
+    plan: Plan | None = None,
+    *,
+    example: Any = None,
+    loss_fn: Callable[[Any, Any], torch.Tensor] | None = None,
+) -> tuple[Model, Optimizer]:
+    """Spread a model and its optimizer over a mesh, in place. Rank 0's weights win.
+
+    `example` is a batch; automatic plans need one where `tp` or `pp` exceeds 1.
+    Whatever is refused is refused before the model changes.
+    """
+    plan = Plan() if plan is None else plan
+    _check_arguments(model, optimizer, mesh, plan)
+    grid, device = Grid.of(mesh, world.world_size()), world.local_device(mesh.device)
+    if world.rank() not in grid:
+        raise PlanError(
+            f"rank {world.rank()} is not part of {grid}: only its ranks may parallelize"
+        )
+    order.set_watch(None)
+    agreement.follow_first_order(model, optimizer, grid)
+    agreement.check_setup(model, optimizer, grid, plan)
+    is_data_only = len(grid.ranks) == grid.size("dp")
+    # An example of each rank's own chunks does not fit the plain model.
+    is_chunked = takes_local_inputs(plan) and not needs_graph(grid, plan)
+
+    def graph_of_example() -> Graph | None:
+        if example is None or is_data_only or is_chunked:
+            return None
+        try:
+            return first_ranks_graph(sketch(model, example, loss_fn, device), grid, device)
+        except CaptureError:
+            if needs_graph(grid, plan):
+                raise
+            return None
+
+    graph = graph_of_example()
+    arrangement = arrange(model, grid, plan, graph, example)
+    agreement.check_layouts(arrangement.layouts, grid)
+    if not isinstance(plan.tensor, str):
+        check_styles(model, arrangement.styles, grid, graph_of_example)
+    parameters = dict(model.named_parameters())
+    with without_weak_weights(model):
+        check_swappable(model, parameters, grid)
+        plain = _plain_tensors(model)
+        shard_parameters(parameters, plain, optimizer, arrangement.layouts, grid, device)
+    share_buffers(model.modules(), grid, device)
+    for parameter in outside_parameters(model, optimizer).values():
+        if not isinstance(parameter, ShardedTensor) and not parameter.is_meta:
+            outside.equalize(parameter, grid)
+    state = Parallel(grid, device, plan, arrangement.stages, loss_fn=loss_fn)
+    if plan.precision == "fp16":
+        state.loss_scale = LossScale(*precision.initial_scale(device))
+    setattr(model, ATTRIBUTE, state)
+    install_styles(model, arrangement.styles, grid)
+    recompute_eagerly(model, recomputed_modules(model, plan))
+    state.hooks = CallHooks(model, state, Gatherer(list(model.parameters()), plan.zero, grid))
+    for name, module in model.named_modules():
+        state.hooks.install(name, module)
+    install_stage_hooks(model, state)
+    return model, optimizer
+
+
+def _plain_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    attributes = {
+        f"{name}.{key}".lstrip("."): value
+        for name, module in model.named_modules()
+        for key, value in vars(module).items()
+        if type(value) is torch.Tensor and not value.requires_grad
+    }
+    return dict(model.named_buffers()) | attributes
+
+
+def _check_arguments(model: Any, optimizer: Any, mesh: Any, plan: Any) -> None:
+    expected = {
+        "model": (model, nn.Module, "an nn.Module"),
+        "optimizer": (optimizer, torch.optim.Optimizer | None, "a torch optimizer or None"),
+        "mesh": (mesh, Mesh, "a Mesh"),
+        "plan": (plan, Plan, "a Plan"),
+    }
+    for name, (given, kind, description) in expected.items():
+        if not isinstance(given, kind):
+            raise MeshwrightError(
+                f"parallelize(model, optimizer, mesh, plan): {name} must be {description}, "
+                f"not {type(given).__name__}"
+            )
+    if any(parallel_state(module) for module in model.modules()):
+        raise MeshwrightError("the model is parallelized already; for another mesh, save and load")
+    if isinstance(optimizer, torch.optim.SparseAdam):
+        raise PlanError("SparseAdam needs sparse gradients, which cannot be sharded: use Adam")
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
+            raise PlanError(
+                f"{name} has sparse gradients, which cannot be sharded: set sparse=False"
+            )
+    for name, parameter in model.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            raise PlanError(f"{name} has no shape yet: run the model once before parallelize")
+        if plan.precision and parameter.requires_grad and parameter.dtype != torch.float32:
+            raise PlanError(
+                f"precision={plan.precision!r} keeps fp32 master weights, but {name} is "
+                f"{parameter.dtype}: call model.float() first"
+            )

@@ -1,0 +1,119 @@
+"""Compiling recordings on first need, through a bounded cache."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import torch
+from torch import nn
+
+from meshwright import _torch
+from meshwright.capture.batches import row_tensors
+from meshwright.capture.garbage import collecting_once
+from meshwright.capture.ir import Source
+from meshwright.capture.outline import graph_of
+from meshwright.compiler.codegen.inductor import check_compiler
+from meshwright.compiler.driver import Setup
+from meshwright.compiler.rewrites.causal import find_causal_attention
+from meshwright.placement.arrange import recomputed_modules
+from meshwright.placement.split import Splitter
+from meshwright.plan.parallelized import Parallel
+from meshwright.tensor.nested import tensors_of
+from meshwright.tensor.sharded import ShardedTensor, layout_of
+from meshwright.train.shared_update import shared_layouts
+from meshwright.train.static.program import Program
+from meshwright.train.static.recording import Compiled, Recording
+from meshwright.train.update import Update
+
+CACHED_PROGRAMS = 128
+_CACHED_NODES = 200_000
+"""A node takes about 2 KB, so this bounds the cache for large models."""
+
+
+class Programs:
+    def __init__(
+        self, model: nn.Module, state: Parallel, update: Update | None, inductor: bool
+    ) -> None:
+        self.model, self.state, self.update, self.inductor = model, state, update, inductor
+        self.cache: dict[Any, Compiled] = {}
+        self._clock = itertools.count(1)
+        if inductor:
+            check_compiler(state.device)
+
+    def is_full(self) -> bool:
+        nodes = sum(len(each.program.graph.nodes) for each in self.cache.values())
+        return len(self.cache) >= CACHED_PROGRAMS or (len(self.cache) > 3 and nodes > _CACHED_NODES)
+
+    def touch(self, compiled: Compiled) -> None:
+        compiled.last_use = next(self._clock)
+
+    def key(self, recording: Recording, batch: Any, trains: bool) -> Any:
+        """All that a program depends on, but for the recording's numbers."""
+        given = _given(recording, batch)
+        objects = [
+            _torch.generator_identity(each) if isinstance(each, torch.Generator) else id(each)
+            for each in recording.outline.objects
+        ]
+        weights = [id(tensor) for key, tensor in given.items() if key[0] is Source.PARAMETER]
+        specs = [(key, t._spec) for key, t in given.items() if isinstance(t, ShardedTensor)]
+        return recording.outline.text, trains, recording.microbatches, *objects, *weights, *specs
+
+    def compile(
+        self, recording: Recording, batch: Any, trains: bool, lifted: frozenset[int] = frozenset()
+    ) -> Compiled | None:
+        """Give the recording its program. Returns the one that had to make room, if any."""
+        key, numbers, evicted = self.key(recording, batch, trains), recording.outline.numbers, None
+        compiled = self.cache.get(key)
+        if compiled is None:
+            program = self.build(recording, batch, trains, lifted)
+            if self.is_full():
+                evicted = self.cache.pop(min(self.cache, key=lambda k: self.cache[k].last_use))
+            compiled = self.cache[key] = Compiled(program, numbers, lifted)
+        pairs = enumerate(zip(numbers, compiled.numbers, strict=True))
+        lifted |= compiled.lifted | {index for index, (a, b) in pairs if repr(a) != repr(b)}
+        if lifted != compiled.lifted:
+            compiled.program, compiled.lifted = self.build(recording, batch, trains, lifted), lifted
+        recording.compiled = compiled
+        return evicted
+
+    @collecting_once()
+    def build(
+        self,
+        recording: Recording,
+        batch: Any,
+        trains: bool,
+        lifted: frozenset[int] = frozenset(),
+        is_sample: bool = False,
+    ) -> Program:
+        """A sample is going to be resized, so it must not be tuned to its own sizes."""
+        model, state, given = self.model, self.state, _given(recording, batch)
+        graph = graph_of(recording.outline, state.device, lifted)
+        if trains and state.stages.points and not self.cache:  # later steps may skip a module
+            Splitter(model, graph).running(state.stages.points)
+        if not is_sample:
+            find_causal_attention(graph)
+        parameters = {
+            name: given[Source.PARAMETER, name] for name in graph.sources(Source.PARAMETER)
+        }
+        sharded = {key: t for key, t in given.items() if isinstance(t, ShardedTensor)}
+        setup = Setup(
+            state.grid,
+            state.stages,
+            {
+                key: t._spec.layout if key[0] is Source.PARAMETER else layout_of(t)
+                for key, t in sharded.items()
+            },
+            frozenset() if recording.is_in_parts else row_tensors(batch),
+            recording.microbatches,
+            state.plan.zero,
+            recomputed_modules(model, state.plan),
+            frozenset(key for key, tensor in sharded.items() if tensor._spec.operand.is_weight),
+            shared_layouts(self.update.optimizer, parameters) if self.update else {},
+            self.inductor and not is_sample,
+        )
+        return Program(graph, parameters, setup, state, self.update if trains else None)
+
+
+def _given(recording: Recording, batch: Any) -> dict[tuple[Source, Any], torch.Tensor]:
+    return recording.tensors | {(Source.BATCH, i): t for i, t in enumerate(tensors_of(batch))}

@@ -1,1 +1,0 @@
-"""What users train with: parallelize, TrainStep, DataParallel and their parts."""

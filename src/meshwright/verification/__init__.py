@@ -1,0 +1,1 @@
+"""Comparing a parallel step with one device's."""

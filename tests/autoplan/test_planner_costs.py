@@ -1,0 +1,105 @@
+"""Predictions against real memory, against arithmetic done by hand, and against each other."""
+
+import random
+
+import pytest
+import torch
+from planner_support import VOCABULARY, Network, empty, measured_peak, predictor, tokens
+
+import meshwright as mw
+from meshwright.autoplan.auto import space_of
+from meshwright.autoplan.cost.update import UpdateCost
+from meshwright.autoplan.search.choices import Choice
+from meshwright.autoplan.search.predictor import Predictor
+from ranks import run_ranks
+
+FREE = {"op_latency": 1e-15, "memory_bandwidth": 1e30, "op_bandwidth": {}, "paging_bandwidth": None}
+FREE |= {"host_latency": 1e-15, "host_bandwidth": 1e30, "flops": 1e9}
+"""Hardware on which only matrix products take time."""
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        Choice(dp=2),
+        Choice(dp=2, zero=3, microbatches=2, recompute=("layers.*",)),
+        Choice(tp=2, sequence=True),
+        Choice(pp=2, microbatches=4, schedule="zero-bubble-v"),
+    ],
+    ids=str,
+)
+def test_predicted_memory_is_that_of_a_real_step(choice):
+    size, batch = (160, 4, True), tokens(7, 65)
+    model = predictor(empty(*size), batch)
+    peaks = run_ranks(2, measured_peak, size, batch, choice.mesh, model.plan(choice))
+    assert model.predict(choice).peak == pytest.approx(max(peaks), rel=0.05)
+
+
+def test_the_rank_with_the_larger_piece_sets_the_time():
+    model = predictor(empty(64, 5), tokens(7, 33), 3, **FREE)
+
+    def seconds(rows, inner, vocabulary):
+        return 6 * rows * 33 * 64 * (5 * 2 * inner + vocabulary) / 1e9
+
+    assert model.predict(Choice()).seconds == pytest.approx(seconds(7, 193, VOCABULARY))
+    assert model.predict(Choice(dp=3)).seconds == pytest.approx(seconds(3, 193, VOCABULARY))
+    assert model.predict(Choice(tp=2)).seconds == pytest.approx(seconds(7, 97, 151))
+
+
+def test_traffic_is_that_of_a_ring_and_overlap_hides_it():
+    network, batch = empty(1024, 8), tokens(64, 512)
+    hidden, exposed = (
+        predictor(network, batch, 4, "a100", overlap=overlap).replayed(Choice(dp=4))
+        for overlap in (True, False)
+    )
+    weights = sum(parameter.nbytes for parameter in network.parameters())
+    assert hidden.traffic == pytest.approx(2 * weights * 3 / 4, rel=1e-3)
+    sent = exposed.talkiest.traffic["all_reduce[dp]"].seconds
+    assert exposed.breakdown()["communicating"] == pytest.approx(sent)
+    assert hidden.breakdown()["communicating"] < sent / 3
+
+
+def test_the_bubble_of_even_stages_is_the_textbook_one():
+    layers = torch.nn.Sequential(*(torch.nn.Linear(8, 8, bias=False) for _ in range(64)))
+    cluster = mw.Cluster.preset("cpu", 4, **FREE)
+    model = Predictor(layers, torch.ones(6000, 8), cluster, lambda m, x: m(x).sum())
+    choice = Choice(pp=4, microbatches=6)
+    for prediction in (model.scaled(choice), model.replayed(choice)):
+        assert prediction.breakdown()["idle"] / prediction.seconds == pytest.approx(3 / 9, abs=0.01)
+
+
+def test_a_few_layers_predict_what_all_of_them_do():
+    model = predictor(empty(4096, 9, True), tokens(24, 4096), 12, "h100")
+    assert len(model.short.graph().nodes) < len(model.whole.graph().nodes) / 2
+    space, draw = space_of(model), random.Random(0)
+    choices = [c for c in space.quick(12) if c.microbatches <= 6]
+    sample = draw.sample(choices, 5)
+    sample += draw.sample([lean for choice in choices for lean in space.leaner(choice)], 4)
+    for choice in sample:
+        scaled, replayed, bound = model.scaled(choice), model.replayed(choice), model.bound(choice)
+        assert scaled.seconds == pytest.approx(replayed.seconds, rel=0.05), choice
+        assert scaled.peak == pytest.approx(replayed.peak, rel=0.1), choice
+        assert bound.seconds <= 1.02 * replayed.seconds and bound.memory <= replayed.peak, choice
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "state"),
+    [
+        (torch.optim.SGD, {}, 0),
+        (torch.optim.SGD, {"momentum": 0.9}, 1),
+        (torch.optim.AdamW, {"fused": True}, 2),
+        (torch.optim.Adam, {"amsgrad": True}, 3),
+    ],
+)
+def test_the_optimizer_is_asked_for_its_state_and_left_alone(kind, options, state):
+    optimizer = kind(Network(8, 1).parameters(), lr=0.1, **options)
+    assert UpdateCost.of(optimizer, mw.Cluster.preset("cpu", 1)).state == state
+    assert not optimizer.state
+
+
+@pytest.mark.slow
+def test_all_ranks_calibrate_to_the_same_cluster():
+    first, second = run_ranks(2, mw.Cluster.calibrate, 6)
+    assert first == second and first.devices == 6
+    assert first.flops != mw.Cluster.preset("cpu", 6).flops and 1e8 < first.flops < 1e13
+    assert 1e7 < first.host_bandwidth["all_gather"] < 1e12

@@ -1,0 +1,171 @@
+"""What the search returns: the best there is, inside the limit, and numerically right."""
+
+import gc
+import random
+import re
+
+import pytest
+import torch
+from planner_support import Block, Network, empty, measured_peak, predictor, tokens
+from torch import nn
+
+import meshwright as mw
+import zoo
+from meshwright.autoplan.auto import space_of
+from meshwright.autoplan.search.choices import Choice
+from meshwright.autoplan.search.layers import stacks_of
+from meshwright.autoplan.search.search import Search
+from meshwright.errors import InexactError
+from ranks import run_ranks
+
+
+def every_choice(space, devices):
+    found = list(space.quick(devices))
+    for choice in found:
+        found += [lean for lean in space.leaner(choice) if lean not in found]
+    return found
+
+
+def test_pruning_keeps_the_best_plan_under_any_limit():
+    arguments = empty(512, 2), tokens(4, 512), 2, "a100"
+    model = predictor(*arguments)
+    everything = [model.predict(choice) for choice in every_choice(space_of(model), 2)]
+    peaks = sorted(prediction.peak for prediction in everything)
+    for limit in (peaks[0], peaks[len(peaks) // 4], peaks[-1]):
+        model = predictor(*arguments, memory=limit)
+        findings = Search(model, space_of(model)).run()
+        found = findings.predictions[findings.ranking()[0]]
+        assert found.peak <= limit
+        assert found.seconds <= 1.02 * min(p.seconds for p in everything if p.peak <= limit)
+    assert len(findings.predictions) < len(everything) / 2
+
+
+def test_a_choice_that_cannot_fit_is_not_put_off_since_its_leaner_ones_may_win():
+    model, choice = predictor(empty(512, 2), tokens(4, 512), memory=1 << 20), Choice(dp=2, zero=1)
+    search = Search(model, space_of(model))
+    search._offer(choice)
+    bound = search.findings.bounds[choice]
+    assert bound.memory > 1 << 20 and search._likely_seconds(choice) == bound.seconds
+    assert gc.isenabled()
+
+
+def test_the_chosen_plan_stays_inside_a_limit_that_plain_dp_exceeds():
+    size, batch = (96, 3), tokens(7, 65)
+    plain = max(run_ranks(2, measured_peak, size, batch, mw.Mesh(dp=2), mw.Plan()))
+    mesh, plan = mw.auto_plan(empty(*size), batch, 2, memory=int(0.55 * plain))
+    assert max(run_ranks(2, measured_peak, size, batch, mesh, plan)) <= 0.55 * plain
+
+
+def test_if_nothing_fits_it_says_by_how_much_and_what_would():
+    model, batch, limit = empty(512, 2), tokens(2, 8), 20 << 20
+    with pytest.raises(mw.MeshwrightError, match=r"1 device of 20 MiB.* MiB too much") as caught:
+        mw.auto_plan(model, batch, 1, memory=limit)
+    fewest = int(re.search(r"fit are (\d+)", str(caught.value))[1])
+    mesh, _ = mw.auto_plan(model, batch, fewest, memory=limit)
+    assert torch.Size(mesh.axes.values()).numel() == fewest
+    with pytest.raises(mw.MeshwrightError, match="too much"):
+        mw.auto_plan(model, batch, fewest - 1, memory=limit)
+
+
+def test_the_shape_of_the_work_decides_the_axis():
+    def axes(width, rows, length, devices, **changes):
+        cluster = mw.Cluster.preset("h100", devices, **changes)
+        return mw.auto_plan(empty(width, 4), tokens(rows, length), cluster)[0].axes
+
+    assert axes(256, 61, 2048, 61) == {"dp": 61}
+    assert axes(8192, 1, 2048, 3) == {"tp": 3}
+    assert axes(8192, 16, 64, 2, per_host=1, network_bandwidth=1e9) == {"pp": 2}
+
+
+def test_planning_leaves_the_model_and_the_random_state_alone():
+    model = Network(16, 6)
+    names, state = list(model.state_dict()), torch.get_rng_state()
+    assert mw.auto_plan(model, tokens(1), 1) == (mw.Mesh(dp=1), mw.Plan())
+    assert list(model.state_dict()) == names and torch.equal(state, torch.get_rng_state())
+    assert type(model.layers[5].up.weight) is nn.Parameter
+
+
+class Indexing(Network):
+    def features(self, x):
+        return self.layers[5](super().features(x))
+
+
+def test_a_model_that_needs_all_its_layers_is_planned_whole():
+    model = predictor(empty(16, 6, kind=Indexing), tokens())
+    assert model.short is model.whole and len(model.whole.model.layers) == 6
+
+
+@pytest.mark.parametrize(
+    ("kinds", "stand_ins"),
+    [("aa", "01"), ("aaaaaa", "011112"), ("aabbbbb", "0122223"), ("abababab", "01212123")],
+)
+def test_each_kind_of_layer_stands_for_its_like(kinds, stand_ins):
+    (stack,) = stacks_of(nn.ModuleList(Block(4 if kind == "a" else 5) for kind in kinds))
+    assert "".join(map(str, stack.stand_ins)) == stand_ins
+    assert stack.kept == int(stand_ins[-1]) + 1
+
+
+def test_a_model_that_mixes_rows_gets_no_microbatches():
+    layers = (nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64), nn.Tanh()) for _ in range(4))
+    model, batch, loss = nn.Sequential(*layers), torch.ones(4096, 64), lambda m, x: m(x).sum()
+    _, plan = mw.auto_plan(model, batch, 1, memory=8 << 20, loss_fn=loss)
+    assert plan == mw.Plan(recompute=["*"])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"devices": 0}, "devices must be"),
+        ({"devices": "h100"}, "devices must be"),
+        ({"memory": "80GB"}, "memory must be"),
+        ({"example": {}}, "no tensor"),
+        ({"optimizer": "adam"}, "torch optimizer"),
+        ({"precision": "int8"}, "precision must be"),
+        ({"loss_fn": lambda model, batch: model.embed(batch)}, "scalar"),
+    ],
+)
+def test_bad_arguments_are_named(changes, message):
+    with pytest.raises(mw.MeshwrightError, match=message):
+        mw.auto_plan(**{"model": empty(8, 1), "example": tokens(), "devices": 2, **changes})
+
+
+def _verified(name, changes, mesh, plan):
+    report = mw.verify(zoo.build(name, **changes), zoo.batch(name), mesh, plan)
+    return report.ok, str(report)
+
+
+def is_refused(model, choice):
+    """The search drops microbatches for a model that mixes rows."""
+    try:
+        model.predict(choice)
+    except InexactError:
+        return True
+    return False
+
+
+def check_sample(name, devices, count, **changes):
+    """One choice for each of `count` meshes, among all that the search could return."""
+    model = predictor(zoo.build(name, **changes), zoo.batch(name), devices)
+    draw, space = random.Random(f"{name}{devices}"), space_of(model)
+    choices = [*every_choice(space, devices), *space.leanest(devices)]
+    for mesh in draw.sample(list(space.meshes(devices)), count):
+        on_mesh = [c for c in choices if Choice(c.dp, c.pp, c.tp) == mesh]
+        while is_refused(model, choice := draw.choice(on_mesh)):
+            on_mesh.remove(choice)
+        for ok, report in run_ranks(
+            devices, _verified, name, changes, choice.mesh, model.plan(choice)
+        ):
+            assert ok, f"{choice}\n{report}"
+
+
+def test_a_sample_of_the_plans_passes_verify():
+    check_sample("llama", 2, 3, num_hidden_layers=4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["llama", "gpt2", "gemma2", "mixtral", "bert", "t5", "vit", "lora"]
+)
+@pytest.mark.parametrize(("devices", "count"), [(3, 3), (4, 6)])
+def test_a_wider_sample_of_the_plans_passes_verify(name, devices, count):
+    check_sample(name, devices, count, num_hidden_layers=4)

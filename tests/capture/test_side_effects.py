@@ -1,0 +1,228 @@
+"""What a static step's Python does happens once a step, and planning leaves no trace."""
+
+import itertools
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torch.nn.utils.prune
+from torch import nn
+
+import meshwright as mw
+import zoo
+from meshwright.capture.state import guards
+from meshwright.train.static import programs, steps
+from oracle import Setting, check_script, sgd, short_id, whole
+
+BATCHES = list(torch.randn(7, 5, 4, generator=torch.Generator().manual_seed(0)))
+LAYOUTS = [
+    ({"dp": 2}, mw.Plan(zero=3)),
+    ({"tp": 2}, mw.Plan()),
+    ({"pp": 2}, mw.Plan(microbatches=2)),
+]
+pytestmark = pytest.mark.filterwarnings("ignore:the model is captured again")
+
+
+def mlp():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 7), nn.Tanh(), nn.Linear(7, 3))
+
+
+def squared(model, x):
+    return model(x).square().mean()
+
+
+def trained(setting, model, loss_fn, after=lambda: None, batches=BATCHES):
+    train = setting.prepare(model, sgd(model), batches[0], loss_fn)
+    return [(train(batch), whole(after()) or 0) for batch in batches]
+
+
+def keeping_the_last(setting):
+    model, log = mlp(), {}
+    model[2].register_forward_hook(lambda _, x, y: log.update(hidden=y.detach(), peak=y.max()))
+    return trained(setting, model, squared, lambda: dict(log))
+
+
+def keeping_all(setting):
+    model, log = mlp(), []
+    model[2].register_forward_hook(lambda _, x, y: log.append(y.detach().mean(1)))
+    return trained(setting, model, squared), log
+
+
+def keeping_gradients(setting):
+    model, log = mlp(), []
+
+    def loss_fn(model, x):
+        (output := model(x)).register_hook(lambda grad: log.append(grad.abs().sum()))
+        return output.square().mean()
+
+    return trained(setting, model, loss_fn), log
+
+
+def counting(setting):
+    model, counts, ticks = mlp(), {"calls": 0}, itertools.count(1)
+
+    def loss_fn(model, x):
+        counts["calls"] += 1
+        return squared(model, x) * counts["calls"] / (1 + next(ticks))
+
+    return trained(setting, model, loss_fn), counts, next(ticks)
+
+
+@pytest.mark.parametrize("script", [keeping_the_last, keeping_all, keeping_gradients, counting])
+@pytest.mark.parametrize(("axes", "plan"), LAYOUTS, ids=short_id)
+def test_side_effects_happen_once_a_step(script, axes, plan):
+    check_script(script, axes, plan, "static")
+
+
+def test_planning_and_resizing_write_nothing(tmp_path, capsys):
+    def loss_fn(model, x):
+        print("called")
+        with open(tmp_path / "log", "a") as log:
+            log.write("called\n")
+        return squared(model, x)
+
+    mw.auto_plan(mlp(), BATCHES[0], devices=2, loss_fn=loss_fn)
+    trained(
+        Setting({"dp": 1}, mode="static"),
+        mlp(),
+        loss_fn,
+        batches=[b[n:] for n, b in enumerate(BATCHES[:4])],
+    )
+    assert capsys.readouterr().out == (tmp_path / "log").read_text() == "called\n" * 4
+
+
+def hidden_states(setting):
+    model, batch = zoo.build("llama"), zoo.batch("llama")
+
+    def loss_fn(model, batch):
+        output = model(**batch, output_hidden_states=True)
+        return output.loss + sum(n * h.square().mean() for n, h in enumerate(output.hidden_states))
+
+    history = trained(setting, model, loss_fn, batches=[batch] * 3)
+    return history, model(**batch, output_hidden_states=True).hidden_states
+
+
+def test_hooks_that_transformers_installs_in_forward_are_installed_once():
+    check_script(hidden_states, {"tp": 2}, mode="static")
+
+
+def test_a_step_that_is_always_captured_warns_once_with_the_line():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        keeping_all(Setting({"dp": 1}, mode="static"))
+    (said,) = [str(each.message) for each in caught if "captured again" in str(each.message)]
+    assert "log.append(y.detach().mean(1))" in said
+
+
+USES_OF_A_NUMBER = {
+    "arithmetic": lambda h, a: (a * h + a - h / a) * (a - h),
+    "alpha": lambda h, a: torch.add(h, h.sin(), alpha=a),
+    "power": lambda h, a: (h.abs() + 1) ** a + a**h,
+    "remainder": lambda h, a: h % a + h.fmod(a),
+    "clamp": lambda h, a: h.clamp(-a, a) + h.clamp(min=a / 4) + h.clamp_max(a / 8),
+    "comparison": lambda h, a: torch.where(h > a - 0.3, h, a),
+    "masked_fill": lambda h, a: h.masked_fill(h < 0, a),
+    "factories": lambda h, a: h * torch.full_like(h, a) + h.new_full((3,), a) * torch.tensor(a),
+    "lerp": lambda h, a: h.lerp(h.cos(), a),
+    "leaky_relu": lambda h, a: F.leaky_relu(h, a),
+    "temperature": lambda h, a: (h / a).log_softmax(-1),
+    "label smoothing": lambda h, a: F.cross_entropy(h, torch.arange(5) % 3, label_smoothing=a),
+}
+
+
+def annealed(setting, use):
+    weight = [0.9]
+
+    def anneal():
+        weight[0] *= 0.8
+
+    loss_fn = lambda model, x: USES_OF_A_NUMBER[use](model(x), weight[0]).square().mean()
+    build = programs.Programs.build
+    with mock.patch.object(programs.Programs, "build", autospec=True, side_effect=build) as built:
+        history = trained(setting, mlp(), loss_fn, anneal)
+    assert built.call_count <= 2
+    return history
+
+
+@pytest.mark.parametrize("use", USES_OF_A_NUMBER)
+def test_an_annealed_number_costs_one_more_compilation(use):
+    check_script(annealed, {"dp": 2}, mode="static", args=(use,))
+
+
+def test_an_audit_finds_what_the_guards_miss(monkeypatch):
+    monkeypatch.setattr(guards.Guards, "check", lambda self: {})
+    model, gain = mlp(), [1.0]
+    train = Setting({"dp": 1}, mode="static").prepare(
+        model, sgd(model), None, lambda model, x: squared(model, x) * gain[0]
+    )
+    train(BATCHES[0])
+    gain[0] = 2.0
+    with pytest.raises(mw.MeshwrightError, match=r"(?s)something else.*\* gain\[0\]"):
+        for _ in range(16):
+            train(BATCHES[0])
+
+
+@pytest.mark.parametrize("read", ["item", "tolist", "numpy"])
+def test_a_read_inside_the_users_try_is_refused(read):
+    def loss_fn(model, x):
+        loss = squared(model, x)
+        try:
+            return loss * float(getattr(loss.detach(), read)())
+        except Exception:
+            return loss
+
+    with pytest.raises(mw.MeshwrightError, match="static=False"):
+        trained(Setting({"dp": 1}, mode="static"), mlp(), loss_fn)
+    check_script(reading, {"dp": 2}, mode="eager", args=(read,))
+
+
+def reading(setting, read):
+    scaled = lambda loss: loss * float(getattr(loss.detach(), read)())
+    return trained(setting, mlp(), lambda model, x: scaled(squared(model, x)))
+
+
+class Recurrent(nn.LSTM):
+    def forward(self, x):
+        return super().forward(x[:, None])[0]
+
+
+def reparametrized(setting, how):
+    model = mlp()
+    if how == "pruned":
+        nn.utils.prune.l1_unstructured(model[2], "weight", 0.5)
+    elif how == "weight_norm":
+        nn.utils.parametrizations.weight_norm(model[2])
+    elif how == "spectral_norm":
+        nn.utils.parametrizations.spectral_norm(model[2])
+    else:
+        model[4] = Recurrent(7, 3)
+    with mock.patch.object(steps, "capture", wraps=steps.capture) as capture:
+        history = trained(setting, model, squared)
+    assert capture.call_count <= 2
+    return history
+
+
+@pytest.mark.parametrize("how", ["pruned", "weight_norm", "spectral_norm", "recurrent"])
+def test_modules_that_rebuild_their_weights_are_not_captured_on_every_step(how):
+    check_script(reparametrized, {"dp": 2}, mode="static", args=(how,))
+
+
+def adapted_experts(setting):
+    import peft
+
+    names = ["experts.gate_up_proj", "experts.down_proj"]
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], target_parameters=names)
+    config.init_lora_weights = False
+    model = peft.get_peft_model(zoo.build("mixtral"), config)
+    with mock.patch.object(steps, "capture", wraps=steps.capture) as capture:
+        history = trained(setting, model, None, batches=[zoo.batch("mixtral", n) for n in range(4)])
+    assert capture.call_count <= 2
+    return history
+
+
+@pytest.mark.parametrize("axes", [{"dp": 2}, {"tp": 2}], ids=short_id)
+def test_lora_on_experts(axes):
+    check_script(adapted_experts, axes, mode="static")

@@ -1,0 +1,225 @@
+"""The passes, one by one, and the program that they leave."""
+
+import pytest
+import torch
+from torch import nn
+
+import meshwright as mw
+import zoo
+from compiling import captured, collectives, compiled
+from meshwright.capture.ir import Builtin, Role
+from meshwright.capture.printer import format_graph
+from meshwright.capture.verifier import verify_graph
+from meshwright.compiler.rewrites.recompute import recompute
+from meshwright.compiler.rewrites.simplify import simplify
+from meshwright.layout.placement import REPLICATE
+from oracle import assert_same, check_zoo, parallel_run, plain_run
+
+
+def names(graph, role=None):
+    return [node.name for node in graph.nodes if role in (None, node.role)]
+
+
+def total(model, batch):
+    return model(batch).sum()
+
+
+def test_backward_nodes_belong_to_the_module_that_they_differentiate():
+    model = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2))
+    graph = captured(model, torch.randn(5, 3), total)
+    backward = [(node.module, node.name) for node in graph.nodes if node.role is Role.BACKWARD]
+    assert ("1", "tanh_backward") in backward
+    assert [module for module, name in backward if name == "mm"] == ["2", "2", "0"]
+
+
+@pytest.mark.parametrize("field", ["role", "module", "stage"])
+def test_the_verifier_refuses_an_unset_field(field):
+    graph = captured(nn.Linear(3, 4), torch.randn(5, 3), total)
+    verify_graph(graph, "capture")
+    setattr(graph.nodes[1], field, None)
+    with pytest.raises(mw.MeshwrightError, match=f"after a pass, the node .* has no {field}"):
+        verify_graph(graph, "a pass")
+
+
+def test_the_verifier_looks_inside_nested_graphs():
+    graph = captured(nn.Linear(3, 4), torch.randn(5, 3), total)
+    inner = graph.nodes[0]
+    graph.nodes[0] = inner.serving(Builtin.REGION, inner.operands, inner.made, body=[inner])
+    verify_graph(graph, "nesting")
+    inner.role = None
+    with pytest.raises(mw.MeshwrightError, match="has no role"):
+        verify_graph(graph, "nesting")
+
+
+def test_the_verifier_refuses_a_use_before_its_value():
+    graph = captured(nn.Linear(3, 4), torch.randn(5, 3), total)
+    graph.nodes.reverse()
+    with pytest.raises(mw.MeshwrightError, match="before it exists"):
+        verify_graph(graph, "a pass")
+
+
+def test_simplify_drops_idle_views_and_repeats():
+    def loss(model, x):
+        y = model(x.t().t().view(15).view(5, 3))
+        return (y.sin() + y.sin()).sum()
+
+    graph = captured(nn.Linear(3, 4, bias=False), torch.randn(5, 3), loss)
+    assert names(graph, Role.FORWARD) == [
+        "t",
+        "t",
+        "view",
+        "view",
+        "t",
+        "mm",
+        "sin",
+        "sin",
+        "add",
+        "sum",
+    ]
+    simplify(graph)
+    assert names(graph, Role.FORWARD) == ["t", "mm", "sin", "add", "sum"]
+
+
+def test_recompute_repeats_ops_but_not_random_draws():
+    block = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Dropout(0.5), nn.Linear(4, 2))
+    graph = captured(nn.Sequential(block), torch.randn(5, 3), total)
+    assert "tanh" not in names(graph, Role.BACKWARD)
+    recompute(graph, {"0"})
+    assert {"tanh", "uniform"} <= set(names(graph, Role.BACKWARD))
+    assert names(graph).count("randint") == 1
+
+
+def test_inserted_nodes_take_the_role_of_what_they_serve():
+    program = compiled(zoo.build("llama"), zoo.batch("llama"), {"dp": 2, "tp": 2})
+    roles = [list(Role).index(node.role) for node in program.nodes if node.op is not Builtin.WAIT]
+    assert roles == sorted(roles)
+    assert set(roles) == {0, 1, 2}
+    assert {node.role for node in program.nodes if node.name == "amax"} == {Role.FORWARD}
+
+
+def test_gradients_are_bucketed_and_reduced_during_backward():
+    model = zoo.build("llama", hidden_size=128, intermediate_size=600)
+    program = compiled(model, zoo.batch("llama"), {"dp": 2})
+    reductions = [
+        node for node in collectives(program, "all_reduce[dp]") if node.role is Role.BACKWARD
+    ]
+    assert sum(len(node.operands) for node in reductions) == len(list(model.parameters()))
+    assert len(reductions) == 7  # six large weights alone, and all the others together
+    start = program.nodes.index(reductions[0])
+    wait = program.nodes.index(program.users()[reductions[0].made[0]][0])
+    assert "mm" in [node.name for node in program.nodes[start:wait]]
+
+
+@pytest.mark.parametrize(("zero", "gathers", "scatters"), [(1, 1, 1), (2, 1, 3), (3, 3, 3)])
+def test_zero_levels_differ_in_how_often_weights_and_gradients_move(zero, gathers, scatters):
+    model = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False))
+    program = compiled(
+        model, torch.randn(6, 4), {"dp": 2}, mw.Plan(zero=zero, microbatches=3), total
+    )
+    weight = next(value for (_, key), value in program.inputs.items() if key == "1.weight")
+    assert (
+        sum(node.operands.count(weight) for node in collectives(program, "all_gather")) == gathers
+    )
+    assert (
+        sum(len(node.operands) for node in collectives(program, "reduce_scatter")) == 2 * scatters
+    )
+
+
+def test_masks_are_built_for_a_ranks_own_rows_only():
+    program = compiled(zoo.build("llama"), zoo.batch("llama"), {"dp": 2})
+    masks = [value for node in program.nodes for value in node.made if value.shape == (5, 1, 7, 7)]
+    assert masks
+    assert all(mask.placed.on("dp") != REPLICATE for mask in masks)
+
+
+def test_the_program_prints_op_role_module_layout_and_bytes():
+    text = format_graph(compiled(zoo.build("llama"), zoo.batch("llama"), {"tp": 2}), rank=0)
+    rows = [line.split() for line in text.splitlines()]
+    assert rows[1][:5] == ["role", "stage", "module", "op", "layout"]
+    reduction = next(row for row in rows if "all_reduce[tp]" in " ".join(row))
+    assert (reduction[0], reduction[2], reduction[-1]) == ("forward", "model.embed_tokens", "4,480")
+    assert "tp:partial-sum" in text
+    assert rows[-1][0] == "optimize"
+
+
+class Sharing(nn.Module):
+    """Gradients that are one tensor, or views of the seed, must not be clipped twice."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.a, self.b, self.c = (nn.Parameter(torch.randn(4, 3)) for _ in range(3))
+
+    def forward(self, x):
+        y = x * (self.a + self.b)
+        return (y + y.t().t() * 2).square().sum() + self.c.sum()
+
+
+def test_memory_is_reused_only_when_nothing_else_needs_it():
+    batches = [torch.full((4, 3), float(step + 1)) for step in range(2)]
+    actual, _ = parallel_run(Sharing(), batches, {"dp": 1}, loss_fn=total)
+    assert_same(actual, plain_run(Sharing(), batches, loss_fn=total))
+    assert batches[0].eq(1).all()
+
+
+def test_inductor_compiles_like_layers_once():
+    def layers(count):
+        torch.manual_seed(0)
+        kinds = (lambda: nn.Linear(6, 6), nn.Tanh, nn.SiLU, nn.Softsign)
+        return nn.Sequential(*[nn.Sequential(*[kind() for kind in kinds]) for _ in range(count)])
+
+    def compiled_functions(count):
+        batches = [torch.randn(5, 6) for _ in range(2)]
+        actual, step = parallel_run(
+            layers(count), batches, {"dp": 1}, mode="compile", loss_fn=total
+        )
+        assert_same(actual, plain_run(layers(count), batches, loss_fn=total))
+        regions = [node for node in step.program.graph.nodes if node.op is Builtin.REGION]
+        assert len(regions) == 2 * count
+        assert all(inner.role is region.role for region in regions for inner in region.body)
+        return {region.detail.function for region in regions}
+
+    assert compiled_functions(3) == compiled_functions(7)
+
+
+class SumOfOneBranch(nn.Linear):
+    def forward(self, x):
+        branch = super().forward(x).tanh()
+        return torch.zeros_like(branch) + branch
+
+
+def residual_total(layers, x):
+    for layer in layers:
+        x = x + layer(x)
+    return x.sin().mean()
+
+
+def test_results_that_inductor_merges_are_not_overwritten():
+    def layers():
+        torch.manual_seed(0)
+        return nn.ModuleList([SumOfOneBranch(6, 6), SumOfOneBranch(6, 6)])
+
+    batches = [torch.randn(3, 7, 6)] * 2
+    actual, _ = parallel_run(layers(), batches, {"dp": 1}, mode="compile", loss_fn=residual_total)
+    assert_same(actual, plain_run(layers(), batches, loss_fn=residual_total))
+
+
+def test_a_missing_compiler_is_named(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    model, _ = mw.parallelize(nn.Linear(2, 2), None, mw.Mesh(dp=1, device="cpu"))
+    with pytest.raises(mw.MeshwrightError, match="C\\+\\+ compiler, but 'no-such-compiler'"):
+        mw.TrainStep(model, None, compile=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("axes", "plan"),
+    [
+        ({"tp": 2}, mw.Plan(sequence=True)),
+        ({"dp": 2}, mw.Plan(zero=3)),
+        ({"pp": 2}, mw.Plan(microbatches=2)),
+    ],
+    ids=["tp", "zero", "pp"],
+)
+def test_inductor_on_every_layout(axes, plan):
+    assert max(check_zoo("llama", axes, plan, "compile")) < 0.6

@@ -1,0 +1,166 @@
+"""Batches of ever new shapes are served by a few programs, and get one device's numbers."""
+
+import math
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+import meshwright as mw
+import zoo
+from meshwright.train.static import resizing, steps
+from oracle import Setting, assert_same, parallel_run, plain_run, short_id, world_of
+from ranks import run_ranks
+
+LENGTHS = [9, 12, 7, 20, 11, 6, 23, 14, 10, 17, 8, 30, 13, 2, 21, 18]
+
+
+def counting_captures(name, batches, axes, plan):
+    with mock.patch.object(steps, "capture", wraps=steps.capture) as capture:
+        result, _ = parallel_run(zoo.build(name), batches, axes, plan)
+    return result, capture.call_count
+
+
+def check(name, batches, axes, plan=None):
+    expected = plain_run(zoo.build(name), batches)
+    results = run_ranks(world_of(axes), counting_captures, name, batches, axes, plan)
+    for actual, _ in results:
+        assert_same(actual, expected)
+    return max(captures for _, captures in results)
+
+
+@pytest.mark.parametrize(
+    ("name", "axes", "plan", "most_captures"),
+    [
+        ("llama", {"dp": 2}, mw.Plan(zero=3), 8),
+        pytest.param("gpt2", {"tp": 3}, mw.Plan(), 8, marks=pytest.mark.slow),
+        ("bert", {"pp": 2}, mw.Plan(microbatches=2), 8),
+        ("llama", {"tp": 2}, mw.Plan(sequence=True), 12),
+    ],
+    ids=short_id,
+)
+def test_new_lengths_need_no_capture(name, axes, plan, most_captures):
+    batches = [zoo.batch(name, seed, length=length) for seed, length in enumerate(LENGTHS)]
+    assert check(name, batches, axes, plan) <= most_captures
+
+
+@pytest.mark.slow
+def test_an_encoders_and_a_decoders_lengths_change_apart():
+    batches = [zoo.batch("t5", seed, length=length) for seed, length in enumerate(LENGTHS)]
+    for seed, (batch, length) in enumerate(zip(batches, reversed(LENGTHS), strict=True)):
+        batch["labels"] = zoo.batch("t5", seed, length=length)["labels"]
+    assert check("t5", batches, {"tp": 2}) < len(LENGTHS)
+
+
+@pytest.mark.slow
+def test_rows_change_too():
+    sizes = [6, 8, 10, 12, 14, 7, 9, 4, 1, 16, 11, 2, 13, 3]
+    batches = [zoo.batch("vit", seed, rows=rows) for seed, rows in enumerate(sizes)]
+    assert check("vit", batches, {"dp": 2}) < len(sizes)
+
+
+USES_OF_LENGTH = {
+    "branch": lambda h, n: h.tanh() if n > 15 else h.sigmoid(),
+    "one odd length": lambda h, n: h * 3 if n == 17 else h,
+    "parity": lambda h, n: -h if n % 2 else h,
+    "window": lambda h, n: h[:, -16:],
+    "half": lambda h, n: h[:, : n // 2],
+    "stride": lambda h, n: h[:, ::3],
+    "padded to a multiple": lambda h, n: nn.functional.pad(h, (0, 0, 0, -n % 8), value=1.0),
+    "clamped number": lambda h, n: h * min(n, 15),
+    "number": lambda h, n: h * n / 10,
+    "root": lambda h, n: h / math.sqrt(n),
+    "made an int": lambda h, n: h * (1 + int(n) // 16),
+    "tensor of it": lambda h, n: h * torch.tensor(n).clamp(max=15),
+    "loop": lambda h, n: torch.stack([h[:, at] * at for at in range(0, n, 16)]),
+    "square": lambda h, n: (h @ h.mT).tril().flatten(1).mean(1),
+    "chunks": lambda h, n: h.split(16, dim=1)[-1],
+    "pooled": lambda h, n: nn.functional.avg_pool1d(h.mT, 2, ceil_mode=True),
+    "ignored class": lambda h, n: nn.functional.cross_entropy(
+        h.flatten(2).mT.flatten(0, 1), torch.arange(15).clamp(max=n), ignore_index=n
+    ),
+    "variance": lambda h, n: h.var(dim=(0, 1)),
+}
+
+
+def using_length(use):
+    def loss_fn(model, x):
+        return USES_OF_LENGTH[use](model(x), x.shape[1]).square().mean()
+
+    return loss_fn
+
+
+def train_on_lengths(setting, use, dropout=0.0):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 6), nn.Dropout(dropout), nn.Tanh(), nn.Linear(6, 5))
+    batches = [torch.randn(3, length, 4) for length in LENGTHS]
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    train = setting.prepare(model, optimizer, batches[0], using_length(use))
+    return [train(batch) for batch in batches]
+
+
+@pytest.mark.parametrize("use", USES_OF_LENGTH)
+def test_whatever_a_model_does_with_a_length_is_followed(use):
+    expected = train_on_lengths(Setting(), use)
+    for actual in run_ranks(2, train_on_lengths, Setting({"dp": 2}, mode="static"), use):
+        torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
+
+
+def test_resized_programs_draw_the_masks_of_eager_mode():
+    eager, static = (
+        run_ranks(2, train_on_lengths, Setting({"tp": 2}, mode=mode), "number", 0.3)
+        for mode in ("eager", "static")
+    )
+    torch.testing.assert_close(static, eager, rtol=1e-4, atol=1e-5)
+
+
+def test_predictions_have_each_batchs_shape_and_old_sizes_are_forgotten(monkeypatch):
+    monkeypatch.setattr(resizing, "_KEPT_SIZES", 4)
+    plain, model = nn.Linear(4, 6), nn.Linear(4, 6)
+    model.load_state_dict(plain.state_dict())
+    mw.parallelize(model, None, mw.Mesh(dp=1))
+    step, used = mw.TrainStep(model, None), {}
+    for length in LENGTHS:
+        x = torch.randn(3, length, 4)
+        torch.testing.assert_close(step.predict(x).full(), plain(x))
+        used[length] = step.program
+    for length, is_kept in [(18, True), (20, False)]:
+        step.predict(torch.randn(3, length, 4))
+        assert "Resized" in str(step.program)
+        assert (step.program is used[length]) == is_kept
+
+
+class Counting(nn.Linear):
+    def __init__(self, stores):
+        super().__init__(4, 6)
+        self.stores, self.blocks = stores, 0
+
+    def forward(self, x):
+        if self.stores:
+            self.blocks = x.shape[1] // 64
+        return super().forward(x), None if self.stores else x.shape[1] // 64
+
+
+@pytest.mark.parametrize("stores", [False, True])
+def test_numbers_that_leave_the_model_follow_the_length(stores):
+    mw.parallelize(model := Counting(stores), None, mw.Mesh(dp=1))
+    step = mw.TrainStep(model, None)
+    for length in [9, 12, 20, 21, 22, 200]:
+        _, returned = step.predict(torch.randn(3, length, 4))
+        assert (model.blocks if stores else returned) == length // 64
+
+
+def test_inexact_microbatches_branch_on_their_own_rows():
+    def loss_fn(model, x):
+        h = model(x)
+        return (h @ h.T).logsumexp(1).mean() * (2.0 if x.shape[0] > 15 else 3.0)
+
+    model, plain = nn.Linear(4, 6), nn.Linear(4, 6)
+    model.load_state_dict(plain.state_dict())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+    mw.parallelize(model, optimizer, mw.Mesh(dp=1), mw.Plan(microbatches=2, exact=False))
+    step = mw.TrainStep(model, optimizer, loss_fn)
+    for x in (torch.randn(rows, 4) for rows in (18, 20, 22, 24, 40)):
+        step.predict(x)
+        torch.testing.assert_close(step(x), sum(loss_fn(plain, half) for half in x.chunk(2)) / 2)
