@@ -53,14 +53,14 @@ _MODULES = {
     "train.loader.loader": "shard_loader",
     "verification.verify": "verify",
 }
-_HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
-__all__ = list(_HOMES)
+_MODULE_OF = {name: module for module, names in _MODULES.items() for name in names.split()}
+__all__ = list(_MODULE_OF)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'meshwright' has no attribute {name!r}")
-    globals()[name] = getattr(importlib.import_module(f"meshwright.{_HOMES[name]}"), name)
+    globals()[name] = getattr(importlib.import_module(f"meshwright.{_MODULE_OF[name]}"), name)
     return globals()[name]
 
 

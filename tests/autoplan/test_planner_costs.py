@@ -54,7 +54,7 @@ def test_traffic_is_that_of_a_ring_and_overlap_hides_it():
     )
     weights = sum(parameter.nbytes for parameter in network.parameters())
     assert hidden.traffic == pytest.approx(2 * weights * 3 / 4, rel=1e-3)
-    sent = exposed.talkiest.traffic["all_reduce[dp]"].seconds
+    sent = exposed.most_traffic.traffic["all_reduce[dp]"].seconds
     assert exposed.breakdown()["communicating"] == pytest.approx(sent)
     assert hidden.breakdown()["communicating"] < sent / 3
 

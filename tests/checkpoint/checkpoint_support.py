@@ -60,9 +60,9 @@ def scrambled(model):
 
 def random_layout(shape, rng):
     """Uneven, empty and interleaved shards, on some or all of the ranks."""
-    ranks, home = tuple(range(world.world_size())), None
+    ranks, parent = tuple(range(world.world_size())), None
     if len(ranks) > 2 and rng.random() < 0.25:
-        ranks, home = ranks[1:], Grid(("a", "b"), (len(ranks), 1), ranks)
+        ranks, parent = ranks[1:], Grid(("a", "b"), (len(ranks), 1), ranks)
     sizes = (2, len(ranks) // 2) if len(ranks) % 2 == 0 else (len(ranks), 1)
     placements = []
     for parts in sizes:
@@ -73,7 +73,7 @@ def random_layout(shape, rng):
         edges = [0, *sorted(rng.choices(range(shape[dim] + 1), k=4)), shape[dim]]
         runs = [(rng.randrange(parts), stop - start) for start, stop in pairwise(edges)]
         placements.append(Split(dim, Cut.of(runs, parts)))
-    return Layout(Grid(("a", "b"), sizes, ranks, home), shape, placements)
+    return Layout(Grid(("a", "b"), sizes, ranks, parent), shape, placements)
 
 
 def scatter(model, seed, layout_of=random_layout):

@@ -6,7 +6,7 @@ from layout.layout_samples import join, take_apart
 from meshwright._torch import is_composite, run_composite
 from meshwright.layout.layout import Layout
 from meshwright.layout.reshard import plan_reshard
-from meshwright.rules.call import Call, Operand, Result, leaves, map_leaves, overriding
+from meshwright.rules.call import OpCall, Operand, Result, leaves, map_leaves, overriding
 from meshwright.rules.kernels import kernel_for
 from meshwright.rules.solver import decide
 from meshwright.rules.table import rule_for
@@ -55,7 +55,7 @@ class Simulation:
         whole = op(*plain_args, **plain_kwargs)
         results = [t if t is None else Result(tuple(t.shape), t.dtype) for t in listed(whole)]
         describe = lambda t: Operand(t.laid, t.dtype, t.is_weight)
-        call = Call(op, *map_leaves(Laid, describe, args, kwargs), results)
+        call = OpCall(op, *map_leaves(Laid, describe, args, kwargs), results)
         decision = decide(call, self.grid, wanted, backward=self.backward)
         self.decisions.append(decision)
         operands = list(zip(leaves(Laid, args, kwargs), decision.operands, strict=True))

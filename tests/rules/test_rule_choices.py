@@ -9,7 +9,7 @@ from layout.layout_samples import grid_of
 from meshwright.layout.cut import Cut
 from meshwright.layout.layout import Layout
 from meshwright.layout.placement import REPLICATE, SUM, Shard, Split
-from meshwright.rules.call import Call, Operand, Result, bind, leaves, map_leaves, overriding
+from meshwright.rules.call import OpCall, Operand, Result, bind, leaves, map_leaves, overriding
 from meshwright.rules.kernels import kernel_for
 from meshwright.rules.solver import decide
 
@@ -106,7 +106,7 @@ def run_on_meta(op, arguments, layouts):
     wholes = listed(op(*args, **kwargs))
     results = [Result(tuple(t.shape), t.dtype) if torch.is_tensor(t) else None for t in wholes]
     describe = lambda t: Operand(Layout.resolve(GRID, t.shape, [layouts(t)]), t.dtype)
-    call = Call(op, *map_leaves(torch.Tensor, describe, args, kwargs), results)
+    call = OpCall(op, *map_leaves(torch.Tensor, describe, args, kwargs), results)
     decision = decide(call, GRID)
     assert list(decision.operands) == [o.layout for o in leaves(Operand, call.args, call.kwargs)]
     for rank in GRID.ranks:

@@ -21,7 +21,7 @@ from torch.nn import functional
 
 from meshwright import _torch
 from meshwright.autoplan.cost.cluster import COLLECTIVES, Cluster, local_cluster
-from meshwright.autoplan.cost.meter import PAGED_BYTES, Meter, Work
+from meshwright.autoplan.cost.meter import PAGED_BYTES, Meter, OpCost
 from meshwright.autoplan.cost.replay import walk_rank
 from meshwright.autoplan.cost.stopwatch import Lap, timed
 from meshwright.autoplan.cost.walk import mark_parts
@@ -35,10 +35,10 @@ from meshwright.compiler.codegen.generate import generate
 _SIZES = ((192, 6, 80), (704, 1, 48), (384, 3, 176))
 """Width, rows and length. On a GPU, width and length are eight times these."""
 _HEAD, _REPEATS = 64, 3
-Sample = tuple[tuple[Work, ...], float]
+Sample = tuple[tuple[OpCost, ...], float]
 
 
-class _Block(nn.Module):
+class _TransformerLayer(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.norm, self.gain = nn.LayerNorm(width), nn.Parameter(torch.ones(width))
@@ -102,7 +102,7 @@ def _run_network(
     width, rows, length = size
     with torch.device("meta"):
         ends = nn.Embedding(12 * width, width), nn.Linear(width, 12 * width, bias=False)
-        model = nn.Sequential(ends[0], _Block(width), _Block(width), ends[1])
+        model = nn.Sequential(ends[0], _TransformerLayer(width), _TransformerLayer(width), ends[1])
     tokens = torch.randint(12 * width, (rows, length), device=device)
     workload = Workload(model, tokens, _loss, None, device)
     step = workload.partitioned(Choice().grid, Choice().plan(None))

@@ -98,7 +98,7 @@ def capture(
     stand_ins = {key: stand_in(*key, tensor) for key, tensor in tensors.items()}
     attributes = {key: [*map(id, vars(tensor).values())] for key, tensor in stand_ins.items()}
     journal = Journal(StandIns([(tensors[key], stand_ins[key]) for key in tensors], purpose))
-    observer = _Observer(model, recorder)
+    observer = _ModuleTracker(model, recorder)
     tracer = recorder.tracer = Tracer(journal, observer)
 
     def run() -> Any:
@@ -253,7 +253,7 @@ class _UndoWrites(_torch.DispatchMode):
                 target.copy_(values)
 
 
-class _Observer:
+class _ModuleTracker:
     """Tells the recorder which module is running, and remembers failures that the model catches."""
 
     def __init__(self, model: nn.Module, recorder: Recorder) -> None:

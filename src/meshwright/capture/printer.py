@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from meshwright.capture.ir import Builtin, Graph, Node, Value
-from meshwright.layout.reshard import Step
+from meshwright.layout.reshard import ReshardStep
 
 _HEADINGS = ("role", "stage", "module", "op", "layout", "bytes moved")
 
 
-def steps_of(node: Node) -> list[Step]:
+def steps_of(node: Node) -> list[ReshardStep]:
     """The communication that a node begins."""
     return list(node.detail) if node.op in (Builtin.START, Builtin.SEND, Builtin.RECEIVE) else []
 

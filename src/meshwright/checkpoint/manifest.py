@@ -11,7 +11,7 @@ from typing import Any
 
 from meshwright.checkpoint import tensor_file
 from meshwright.checkpoint.stored import Stored
-from meshwright.checkpoint.tensor_file import DTYPES, Entry
+from meshwright.checkpoint.tensor_file import DTYPES, FileTensor
 from meshwright.errors import CheckpointError
 from meshwright.layout.indices import IndexSet, Region, region_shape
 
@@ -113,7 +113,7 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.body = read_manifest(folder)
-        self._headers: dict[str, dict[str, Entry]] = {}
+        self._headers: dict[str, dict[str, FileTensor]] = {}
         with well_formed(folder):
             check_sizes(folder, self.body["files"])
 
@@ -134,7 +134,7 @@ class Checkpoint:
                 pieces.append((region, entry))
             return Stored(tuple(shape), dtype, tuple(pieces))
 
-    def _header(self, name: str) -> dict[str, Entry]:
+    def _header(self, name: str) -> dict[str, FileTensor]:
         if name not in self.body["files"]:
             raise KeyError(name)
         if name not in self._headers:

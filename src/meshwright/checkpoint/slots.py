@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from meshwright import _torch
-from meshwright.checkpoint.stored import Source, whole
+from meshwright.checkpoint.stored import Readable, whole
 from meshwright.comm import world
 from meshwright.errors import CheckpointError
 from meshwright.layout.indices import Region
@@ -54,7 +54,7 @@ class Slot:
             self._fresh = torch.empty_like(self.tensor, device=self.device, requires_grad=False)
         return self._fresh
 
-    def fill(self, source: Source) -> None:
+    def fill(self, source: Readable) -> None:
         if (region := self.region) is not None:
             source.fill(self.shard(), region)
 
@@ -71,7 +71,7 @@ class Slot:
             for module, attribute in self.places:
                 _torch.own_tensors(module)[1][attribute] = self.shard()
 
-    def check_fit(self, source: Source) -> None:
+    def check_fit(self, source: Readable) -> None:
         if source.shape != tuple(self.tensor.shape):
             raise CheckpointError(
                 f"{self.name} has shape {list(source.shape)} in the files, "

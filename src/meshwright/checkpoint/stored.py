@@ -10,7 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from meshwright.checkpoint.tensor_file import Entry
+from meshwright.checkpoint.tensor_file import FileTensor
 from meshwright.comm.blocks import Block
 from meshwright.layout.indices import IndexSet, Region, overlap, region_shape
 
@@ -19,7 +19,7 @@ _SHORT_ROW_BYTES = 4096
 """Disks deliver whole pages, so reading only a part of such a row would save nothing."""
 
 
-class Source(Protocol):
+class Readable(Protocol):
     @property
     def shape(self) -> tuple[int, ...]: ...
 
@@ -34,10 +34,10 @@ class Source(Protocol):
 class Stored:
     shape: tuple[int, ...]
     dtype: torch.dtype
-    pieces: tuple[tuple[Region, Entry], ...]
+    pieces: tuple[tuple[Region, FileTensor], ...]
 
     @staticmethod
-    def of(entry: Entry) -> Stored:
+    def of(entry: FileTensor) -> Stored:
         return Stored(entry.shape, entry.dtype, ((whole(entry.shape), entry),))
 
     def fill(self, shard: Tensor, region: Region) -> None:
@@ -56,7 +56,7 @@ def whole(shape: Sequence[int]) -> Region:
     return tuple(map(IndexSet.whole, shape))
 
 
-def read(source: Source, region: Region | None = None) -> Tensor:
+def read(source: Readable, region: Region | None = None) -> Tensor:
     region = whole(source.shape) if region is None else region
     values = torch.empty(region_shape(region), dtype=source.dtype, device="cpu")
     source.fill(values, region)
@@ -76,7 +76,7 @@ def chunks(region: Region, dtype: torch.dtype, dim: int = 0) -> Iterator[Region]
             yield from chunks((*region[:dim], indices, *region[dim + 1 :]), dtype, dim + 1)
 
 
-def _widened(wanted: Region, held: Region, entry: Entry) -> Region:
+def _widened(wanted: Region, held: Region, entry: FileTensor) -> Region:
     for dim in range(1, len(held)):
         if math.prod(entry.shape[dim:]) * entry.dtype.itemsize <= _SHORT_ROW_BYTES:
             return wanted[:dim] + held[dim:]

@@ -30,7 +30,7 @@ class Team:
         for parameter in model.parameters():
             if isinstance(parameter, ShardedTensor) and parameter._spec.operand.is_weight:
                 grid = parameter._spec.layout.grid
-                return Team((grid.home or grid).ranks, action)
+                return Team((grid.parent or grid).ranks, action)
         return Team(tuple(range(world.world_size())), action)
 
     def gather(self, value: Any) -> list[Any]:

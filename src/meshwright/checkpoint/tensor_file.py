@@ -47,7 +47,7 @@ _LONGEST_HEADER = 100_000_000
 
 
 @dataclass(frozen=True)
-class Entry:
+class FileTensor:
     """One tensor in a file."""
 
     path: Path
@@ -84,7 +84,7 @@ class Entry:
                 yield outer + start * strides[last], (stop - start) * strides[last]
 
 
-def read_header(path: Path) -> dict[str, Entry]:
+def read_header(path: Path) -> dict[str, FileTensor]:
     if not path.is_file():
         raise CheckpointError(f"{path} is missing")
     size = path.stat().st_size
@@ -101,7 +101,7 @@ def read_header(path: Path) -> dict[str, Entry]:
         raise CheckpointError(f"{path} has a damaged header") from error
 
 
-def _entry(path: Path, key: str, field: dict[str, Any], base: int, size: int) -> Entry:
+def _entry(path: Path, key: str, field: dict[str, Any], base: int, size: int) -> FileTensor:
     if field["dtype"] not in DTYPES:
         raise CheckpointError(f"{path} holds {key} in the unsupported dtype {field['dtype']}")
     dtype, shape, (start, stop) = DTYPES[field["dtype"]], field["shape"], field["data_offsets"]
@@ -111,7 +111,7 @@ def _entry(path: Path, key: str, field: dict[str, Any], base: int, size: int) ->
         raise ValueError(key)
     if base + stop > size:
         raise CheckpointError(f"{path} is truncated")
-    return Entry(path, base + start, dtype, tuple(shape))
+    return FileTensor(path, base + start, dtype, tuple(shape))
 
 
 def check_storable(name: str, tensor: Tensor) -> None:

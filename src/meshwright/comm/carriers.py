@@ -40,11 +40,11 @@ def connect(session: Session, name: str, pair: tuple[int, int], device: torch.de
     index = pair.index(session.rank)
     if device.type == "cuda":
         if backends.suits_nccl(session.meet(name, pair, backends.gpu_identity(device))):
-            return _Nccl(session, name, index)
-        return _ThroughHost(connect(session, f"{name}/host", pair, torch.device("cpu")), index)
+            return _NcclCarrier(session, name, index)
+        return _HostCarrier(connect(session, f"{name}/host", pair, torch.device("cpu")), index)
     segment = share_memory(session, name, pair, RING_SLOTS * RING_SLOT_BYTES)
     if segment is None:
-        return _Gloo(session, name, index)
+        return _GlooCarrier(session, name, index)
     return _RingReader(segment, name) if index else _RingWriter(segment)
 
 
@@ -98,7 +98,7 @@ class _RingReader(Carrier):
                 self._wire.send(b"\0")
 
 
-class _Gloo(Carrier):
+class _GlooCarrier(Carrier):
     def __init__(self, session: Session, name: str, index: int) -> None:
         self._backend = backends.gloo_backend(session.scope(name), index, 2)
         self._name, self._index = name, index
@@ -121,7 +121,7 @@ class _Gloo(Carrier):
             unsent.wait(timedelta(milliseconds=1))
 
 
-class _Nccl(Carrier):
+class _NcclCarrier(Carrier):
     """A communicator for each direction, so that a send never queues behind a receive."""
 
     def __init__(self, session: Session, name: str, index: int) -> None:
@@ -136,7 +136,7 @@ class _Nccl(Carrier):
         self._post([as_bytes(tensor)], self._peer, 0).wait()
 
 
-class _ThroughHost(Carrier):
+class _HostCarrier(Carrier):
     """For CUDA tensors of two ranks that share a GPU."""
 
     def __init__(self, host: Carrier, index: int) -> None:

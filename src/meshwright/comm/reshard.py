@@ -14,7 +14,7 @@ from meshwright.comm.blocks import Block
 from meshwright.layout.indices import overlap
 from meshwright.layout.layout import Layout
 from meshwright.layout.placement import SUM, Partial, Split
-from meshwright.layout.reshard import Move, Step, arrivals, departures, plan_reshard
+from meshwright.layout.reshard import Move, ReshardStep, arrivals, departures, plan_reshard
 
 Finish = Callable[[], list[Tensor]]
 """Waits for a move, and returns its results."""
@@ -52,7 +52,7 @@ def _movers(
     return [Mover([step], rank, dtype, device) for step in plan_reshard(source, target)]
 
 
-def local_move(step: Step, coordinate: Sequence[int]) -> Callable[[Tensor], Tensor]:
+def local_move(step: ReshardStep, coordinate: Sequence[int]) -> Callable[[Tensor], Tensor]:
     """A step that needs no communication, at a coordinate of its grid."""
     held, wanted = step.source.region_at(coordinate), step.target.region_at(coordinate)
     if step.move is Move.SLICE:
@@ -84,7 +84,7 @@ class Mover:
 
     def __init__(
         self,
-        steps: Sequence[Step],
+        steps: Sequence[ReshardStep],
         rank: int,
         dtype: torch.dtype,
         device: torch.device,

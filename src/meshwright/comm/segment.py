@@ -66,7 +66,7 @@ class Segment:
 def share_memory(session: Session, name: str, ranks: tuple[int, ...], size: int) -> Segment | None:
     """Called by all of `ranks`. Either each gets the segment or, if any cannot, none does."""
     with contextlib.ExitStack() as cleanup:
-        setup = _Setup(ranks.index(session.rank), len(ranks), size, cleanup)
+        setup = _Handshake(ranks.index(session.rank), len(ranks), size, cleanup)
         offers = session.meet(f"{name}/offer", ranks, _attempt(setup.offer))
         if None in offers or len({offer["host"] for offer in offers}) > 1:
             return None
@@ -87,7 +87,7 @@ def _attempt(step: Callable[..., Any], *args: Any) -> Any:
         return None
 
 
-class _Setup:
+class _Handshake:
     """Steps that never block, so that one rank's failure leaves no other waiting.
 
     Each rank calls those before it. The last one owns the memory and sends it along.

@@ -15,7 +15,7 @@ def gradient_kind(parameter: Tensor) -> tuple[torch.dtype, torch.device]:
     return getattr(parameter, "grad_dtype", None) or parameter.dtype, parameter.device
 
 
-class Bucket:
+class GradientBucket:
     """Gradients are copied in once, scaled on the way, and come back as views of the buffer."""
 
     def __init__(self, parameters: dict[int, Tensor]) -> None:
@@ -74,14 +74,14 @@ class Bucket:
         return grad.data_ptr() == self._flat.data_ptr() + offset * self._flat.element_size()
 
 
-def make_buckets(parameters: list[Tensor], order: list[int], limit: int) -> list[Bucket]:
+def make_buckets(parameters: list[Tensor], order: list[int], limit: int) -> list[GradientBucket]:
     groups = fill_buckets(
         order,
         size=lambda index: parameters[index].nbytes,
         key=lambda index: gradient_kind(parameters[index]),
         limit=limit,
     )
-    return [Bucket({index: parameters[index] for index in indices}) for indices in groups]
+    return [GradientBucket({index: parameters[index] for index in indices}) for indices in groups]
 
 
 def sum_sparse(group: Group, parameter: Tensor, grad: Tensor | None, scale: float) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from meshwright.comm.group import Group
-from meshwright.ddp.gradients import Bucket, gradient_kind, make_buckets, sum_sparse
+from meshwright.ddp.gradients import GradientBucket, gradient_kind, make_buckets, sum_sparse
 from meshwright.ddp.report import GraphHistory
 
 # Rows of flags, a column for each parameter. A flag is set if it is set on any rank.
@@ -25,7 +25,7 @@ class Reducer:
         self._names = list(named)
         self._group = group
         self._bucket_bytes = bucket_bytes
-        self._buckets: list[Bucket] = []
+        self._buckets: list[GradientBucket] = []
         self._order: list[int] = []  # The parameters that have a bucket.
         self._used: dict[int, None] = {}  # Since the last reduction, in order of arrival.
         self._previously_used: set[int] | None = None

@@ -130,11 +130,11 @@ def _has_newcomers(model: nn.Module, optimizer: Any, static: bool) -> bool:
 
 def _stage(model: nn.Module, name: str, grid: Grid) -> Grid:
     """The first stage among its nearest relatives', since a weight is only ever sent onwards."""
-    modules = dict(model.named_modules()) if grid.stage(0).home else {}
+    modules = dict(model.named_modules()) if grid.stage(0).parent else {}
     while name:
         name = name.rpartition(".")[0]
         relatives: list[Any] = list(modules[name].parameters()) if name in modules else []
         stages = [p._spec.layout.grid for p in relatives if isinstance(p, ShardedTensor)]
-        if stages := [stage for stage in stages if stage.home == grid]:
+        if stages := [stage for stage in stages if stage.parent == grid]:
             return min(stages, key=lambda stage: grid.ranks.index(stage.ranks[0]))
     return grid.stage(0)

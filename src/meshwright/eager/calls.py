@@ -42,7 +42,7 @@ from meshwright.tensor.whole import depth_of_user_code
 
 
 @dataclass
-class _Call:
+class _ActiveCall:
     module: nn.Module
     frame: FrameType
     error: BaseException | None
@@ -60,7 +60,7 @@ class CallHooks:
     def __init__(self, model: nn.Module, state: Parallel, gatherer: Gatherer) -> None:
         self.root, self.state, self.gatherer = weakref.ref(model), state, gatherer
         self.check, self.scaling = StepCheck(state.grid, state.device), LoopScaling(state)
-        self.call: _Call | None = None
+        self.call: _ActiveCall | None = None
         self.filled: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self.entered: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self.has_warned = False
@@ -111,10 +111,10 @@ class CallHooks:
             call.stack.close()
         if _torch.in_backward() and module not in self.entered:
             return None  # recomputation of a layer that forward reached through another module
-        self.call = _Call(module, frame, sys.exc_info()[1])
+        self.call = _ActiveCall(module, frame, sys.exc_info()[1])
         return self._enter(self.call, args, kwargs)
 
-    def _enter(self, call: _Call, args: Any, kwargs: Any) -> Any:
+    def _enter(self, call: _ActiveCall, args: Any, kwargs: Any) -> Any:
         module, stack, state = call.module, call.stack, self.state
         stack.enter_context(setting(native_dropout_allowed, not state.plan.exact))
         # nn.Transformer's inference path uses nested tensors and fused layers: neither can be cut.

@@ -103,7 +103,7 @@ def _to_stage(value: Any, stage: Grid) -> Any:
     """The batch, and what is made of it alone, is on every stage already."""
 
     def move(tensor: Tensor) -> Tensor:
-        if not isinstance(tensor, ShardedTensor) or layout_of(tensor).grid.home is None:
+        if not isinstance(tensor, ShardedTensor) or layout_of(tensor).grid.parent is None:
             return tensor
         layout = layout_of(tensor)
         return tensor if layout.grid == stage else relayout(tensor, layout.reduced().moved(stage))

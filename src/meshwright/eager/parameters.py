@@ -14,7 +14,7 @@ from meshwright import _torch
 from meshwright.comm import world
 from meshwright.comm.reshard import reshard_local
 from meshwright.eager.agreement import check_same_sharing
-from meshwright.eager.sharing import are_alike, is_at_home, sharing_groups
+from meshwright.eager.sharing import are_alike, is_owned_on, sharing_groups
 from meshwright.errors import MeshwrightError, PlanError
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import Grid
@@ -128,12 +128,12 @@ def _keep_sharing(
             layouts |= dict.fromkeys(names, planned[first])
             twins |= dict.fromkeys(names[1:], names[0])
             continue
-        if members != names and planned[first].grid.home:
+        if members != names and planned[first].grid.parent:
             raise PlanError(
                 f"{' and '.join(names)} share memory, but only one pipeline stage holds a "
                 "parameter: read the parameter itself, or clone the other tensor"
             )
-        if not is_at_home(tensors[first], device):
+        if not is_owned_on(tensors[first], device):
             raise PlanError(
                 f"{' and '.join(names)} share memory, but it is not this rank's own on {device}: "
                 "copy the model there, and then tie them"
@@ -148,7 +148,7 @@ def _can_stay(parameter: Tensor, layout: Layout, device: torch.device) -> bool:
     return (
         layout.is_replicated
         and type(parameter) is nn.Parameter
-        and is_at_home(parameter, device)
+        and is_owned_on(parameter, device)
         and parameter.is_contiguous()
         and parameter.untyped_storage().nbytes() == parameter.nbytes
         and not parameter.is_inference()
@@ -173,7 +173,7 @@ def share_buffers(modules: Iterable[nn.Module], grid: Grid, device: torch.device
         if buffer.is_meta or isinstance(buffer, ShardedTensor):
             continue
         with torch.inference_mode(buffer.is_inference()), torch.no_grad():
-            if not is_at_home(buffer, device):
+            if not is_owned_on(buffer, device):
                 view = buffer.data_ptr(), buffer.shape, buffer.stride(), buffer.dtype
                 if view not in moved:
                     moved[view] = buffer.data, buffer.to(device, copy=True)

@@ -39,7 +39,7 @@ def are_alike(tensors: Iterable[Tensor]) -> bool:
     return len({(t.data_ptr(), t.shape, t.stride(), t.dtype) for t in tensors}) == 1
 
 
-def is_at_home(tensor: Tensor, device: torch.device) -> bool:
+def is_owned_on(tensor: Tensor, device: torch.device) -> bool:
     """Memory that a parent process handed over is also every other rank's, so it must be left."""
     is_borrowed = tensor.is_shared() if tensor.is_cpu else not tensor.untyped_storage().resizable()
     return tensor.device == device and not is_borrowed

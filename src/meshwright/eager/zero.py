@@ -15,7 +15,7 @@ from meshwright.comm.buckets import BUCKET_BYTES, fill_buckets
 from meshwright.comm.reshard import Finish, Mover
 from meshwright.layout.mesh import DATA_AXIS, Grid
 from meshwright.layout.placement import REPLICATE
-from meshwright.layout.reshard import Step, plan_reshard
+from meshwright.layout.reshard import ReshardStep, plan_reshard
 from meshwright.tensor import order
 from meshwright.tensor.memory import Unfilled, ViewRecipe, Watcher, replay
 from meshwright.tensor.sharded import ShardedTensor
@@ -25,7 +25,7 @@ _made: Counter[Any] = Counter()
 """How many gatherers a mesh has had, or how many copies a gatherer."""
 
 
-def _gather_step(parameter: Any) -> Step:
+def _gather_step(parameter: Any) -> ReshardStep:
     layout = parameter._spec.layout
     return plan_reshard(layout, layout.placing(DATA_AXIS, REPLICATE))[0]
 
@@ -54,7 +54,7 @@ class Gatherer:
         self.movers: dict[Any, Mover] = {}
         for index, members in enumerate(self.buckets):
             for position, parameter in enumerate(members):
-                watcher, memory = _Stored(self, index, position), parameter._memory
+                watcher, memory = _ZeroWatcher(self, index, position), parameter._memory
                 if isinstance(memory.watcher, Unfilled):
                     memory.watcher.successor = watcher
                 else:
@@ -102,7 +102,7 @@ class Gatherer:
         self.ready = {index: self.ready[index] for index in keep if index in self.ready}
 
 
-class _Stored(Watcher):
+class _ZeroWatcher(Watcher):
     """A view of a stored parameter remembers how it was made, to be made again from the whole."""
 
     __slots__ = ("gatherer", "index", "position")

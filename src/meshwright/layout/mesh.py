@@ -74,7 +74,7 @@ class Grid:
     names: tuple[str, ...]
     sizes: tuple[int, ...]
     ranks: tuple[int, ...]
-    home: Grid | None = None
+    parent: Grid | None = None
     """For a pipeline stage, the whole mesh: all of its ranks follow what the stage does."""
 
     @staticmethod

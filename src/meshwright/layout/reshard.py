@@ -30,7 +30,7 @@ class Move(Enum):
 
 
 @dataclass(frozen=True)
-class Step:
+class ReshardStep:
     """One move. All but `EXCHANGE`, which is point to point, change a single axis."""
 
     move: Move
@@ -65,19 +65,19 @@ def move_between(source: Placement, target: Placement) -> Move | None:
 
 
 @lru_cache(maxsize=8192)
-def plan_reshard(source: Layout, target: Layout) -> tuple[Step, ...]:
+def plan_reshard(source: Layout, target: Layout) -> tuple[ReshardStep, ...]:
     if source is target:
         return ()
     if source.grid != target.grid:
         reduced = _reduced_for(source, target)
         landed = target.reduced()
-        exchange = Step(Move.EXCHANGE, reduced, landed)
+        exchange = ReshardStep(Move.EXCHANGE, reduced, landed)
         return (*plan_reshard(source, reduced), exchange, *plan_reshard(landed, target))
     steps = _axis_by_axis(source, target)
     return _direct(steps) or steps
 
 
-def _axis_by_axis(source: Layout, target: Layout) -> tuple[Step, ...]:
+def _axis_by_axis(source: Layout, target: Layout) -> tuple[ReshardStep, ...]:
     order, steps = list(Move), []
     while source is not target:
         pending = [
@@ -89,18 +89,18 @@ def _axis_by_axis(source: Layout, target: Layout) -> tuple[Step, ...]:
         move = order[position]
         placement = REPLICATE if move in (Move.ALL_REDUCE, Move.ALL_GATHER) else None
         after = source.placing(source.grid.names[axis], placement or target.placements[axis])
-        steps.append(Step(move, source, after, axis))
+        steps.append(ReshardStep(move, source, after, axis))
         source = after
     return tuple(steps)
 
 
-def _direct(steps: tuple[Step, ...]) -> tuple[Step, ...] | None:
+def _direct(steps: tuple[ReshardStep, ...]) -> tuple[ReshardStep, ...] | None:
     """Chained all-to-alls would move elements twice: send each to its place at once."""
     moving = [step for step in steps if step.move in (Move.ALL_TO_ALL, Move.ALL_GATHER)]
     if len(moving) < 2 or moving[0].move is Move.ALL_GATHER:
         return None
     first, last = steps.index(moving[0]), steps.index(moving[-1])
-    exchange = Step(Move.EXCHANGE, moving[0].source, moving[-1].target)
+    exchange = ReshardStep(Move.EXCHANGE, moving[0].source, moving[-1].target)
     return (*steps[:first], exchange, *steps[last + 1 :])
 
 

@@ -149,10 +149,10 @@ class Splitter:
         if len(names) + 1 < stages:
             self.refuse(f"the model gives {len(names) + 1} stages at most, not {stages}")
         heaviest, points = self._level(names, stages)
-        finer_heaviest, finer_points = self._level(self._with_waists(names), stages)
+        finer_heaviest, finer_points = self._level(self._with_bottlenecks(names), stages)
         return finer_points if finer_heaviest < _WORTH_CUTTING_A_LAYER * heaviest else points
 
-    def _with_waists(self, names: list[str]) -> list[str]:
+    def _with_bottlenecks(self, names: list[str]) -> list[str]:
         """Adds the modules inside layers before which a single activation is alive."""
         graph = self.graph
         assert graph is not None
@@ -169,8 +169,8 @@ class Splitter:
             before = bisect.bisect_left(self.uses, call.begin)
             has_weights = 0 < before < len(self.uses) and self.uses[before] < call.end
             is_child = call.name.rpartition(".")[0].rpartition(".")[2].isdecimal()
-            is_waist = is_child and has_weights and alive[call.begin : call.begin + 1] == [1]
-            if call.name in outer or is_waist:
+            is_bottleneck = is_child and has_weights and alive[call.begin : call.begin + 1] == [1]
+            if call.name in outer or is_bottleneck:
                 by_weights_before.setdefault(before, call.name)
         return [name for _, name in sorted(by_weights_before.items())]
 

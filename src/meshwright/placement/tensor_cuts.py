@@ -10,7 +10,7 @@ import numpy
 from meshwright.capture.ir import Graph, Source
 from meshwright.layout.cut import Cut, even_sizes
 from meshwright.layout.placement import Split
-from meshwright.placement.ties import FREE, Family, Labels, Ties, WeightDim
+from meshwright.placement.ties import FREE, Labels, TiedDims, Ties, WeightDim
 
 _LEAST_WORTH = 1 / 16
 """A family is cut only if it saves this share of the best one's arithmetic per element moved."""
@@ -22,7 +22,7 @@ class TensorCuts:
     """By parameter name; the others are replicated."""
     possible: dict[WeightDim, Cut]
     """For hand-written plans: the cut of a weight dim that the later ops can follow."""
-    families: list[Family]
+    families: list[TiedDims]
 
 
 def plan_tensor_cuts(graph: Graph, ranks: int) -> TensorCuts:
@@ -55,16 +55,16 @@ def plan_tensor_cuts(graph: Graph, ranks: int) -> TensorCuts:
     return cuts
 
 
-def _distinct(ties: Ties) -> list[Family]:
+def _distinct(ties: Ties) -> list[TiedDims]:
     return list({id(family): family for family in ties.family.values()}.values())
 
 
-def _precedence(family: Family) -> tuple[bool, bool, bool, float]:
+def _precedence(family: TiedDims) -> tuple[bool, bool, bool, float]:
     """Blocks that widen and contract again come first; a lone cut of a layer's inputs is late."""
     return family.is_blocked, not family.entries, family.is_folded, -_worth(family)
 
 
-def _worth(family: Family) -> float:
+def _worth(family: TiedDims) -> float:
     """Arithmetic saved per element of the partial sums that it leaves."""
     entries = {
         id(value.node.operands[0] if value.node and value.node.is_view else value): value
@@ -107,7 +107,7 @@ class _Dealt:
 
 def _deal(
     ties: Ties,
-    families: list[Family],
+    families: list[TiedDims],
     links: list[tuple[Labels, Labels]],
     sizes: dict[str, int],
     ranks: int,

@@ -29,19 +29,19 @@ FREE = -1
 _ONE_RANK = Grid((), (), (0,))
 
 
-class Trace(NamedTuple):
+class LabelledDim(NamedTuple):
     origin: WeightDim
     labels: Labels
     from_weight: bool = False
 
 
 @dataclass
-class Family:
+class TiedDims:
     """Weight dims that are cut together or not at all, and what cutting them would mean."""
 
     members: list[WeightDim]
     ties: list[tuple[Labels, Labels]] = field(default_factory=list)
-    shared: list[tuple[Trace, Labels]] = field(default_factory=list)
+    shared: list[tuple[LabelledDim, Labels]] = field(default_factory=list)
     """Coarser traces, such as KV heads, that may be tied to our labels or else replicated."""
     flops: int = 0
     entries: list[Value] = field(default_factory=list)
@@ -53,7 +53,7 @@ class Family:
     is_blocked: bool = False
     """An op needs us whole."""
 
-    def absorb(self, other: Family) -> None:
+    def absorb(self, other: TiedDims) -> None:
         for name in ("members", "ties", "shared", "entries", "exits"):
             getattr(self, name).extend(getattr(other, name))
         self.flops += other.flops
@@ -64,8 +64,8 @@ class Family:
 class Ties:
     def __init__(self, graph: Graph) -> None:
         self.labels: dict[WeightDim, Labels] = {}
-        self.family: dict[WeightDim, Family] = {}
-        self._traces: dict[Value, dict[int, Trace]] = defaultdict(dict)
+        self.family: dict[WeightDim, TiedDims] = {}
+        self._traces: dict[Value, dict[int, LabelledDim]] = defaultdict(dict)
         self._users = graph.users()
         self._signatures: dict[Node, Signature | None] = {}
         parameters = graph.sources(Source.PARAMETER)
@@ -76,14 +76,14 @@ class Ties:
                     labels = self.labels[name, dim] = numpy.arange(
                         count, count + size, dtype="int32"
                     )
-                    self.family[name, dim] = Family([(name, dim)])
-                    self._traces[value][dim] = Trace((name, dim), labels)
+                    self.family[name, dim] = TiedDims([(name, dim)])
+                    self._traces[value][dim] = LabelledDim((name, dim), labels)
                     count += size
         for node in graph.nodes:
             if node.role is Role.FORWARD and any(self._traces[value] for value in node.operands):
                 self._follow(node)
 
-    def join(self, left: WeightDim, right: WeightDim) -> Family:
+    def join(self, left: WeightDim, right: WeightDim) -> TiedDims:
         large, small = sorted(
             (self.family[left], self.family[right]), key=lambda f: -len(f.members)
         )
@@ -102,7 +102,7 @@ class Ties:
         signature = self._signature(node)
         if self._weights.issuperset(node.operands):
             self._weights.update(node.made)
-        arrived: dict[Hashable, list[Trace]] = defaultdict(list)
+        arrived: dict[Hashable, list[LabelledDim]] = defaultdict(list)
         for index, value in enumerate(node.operands):
             for dim, trace in self._traces[value].items():
                 slots = signature.operands[index][dim] if signature else ()
@@ -112,13 +112,13 @@ class Ties:
                     continue
                 assert signature is not None
                 factor, labels = self._to_factor(node, signature, slots, trace)
-                arrived[factor].append(Trace(trace.origin, labels, value in self._weights))
+                arrived[factor].append(LabelledDim(trace.origin, labels, value in self._weights))
         for factor, traces in arrived.items():
             assert signature is not None
             self._pass_on(node, signature, factor, traces)
 
     def _to_factor(
-        self, node: Node, signature: Signature, slots: tuple[Slot, ...], trace: Trace
+        self, node: Node, signature: Signature, slots: tuple[Slot, ...], trace: LabelledDim
     ) -> tuple[Hashable, Labels]:
         labels, slot = trace.labels, slots[-1]
         if isinstance(slot, Window):
@@ -165,7 +165,7 @@ class Ties:
         return False
 
     def _pass_on(
-        self, node: Node, signature: Signature, factor: Hashable, traces: list[Trace]
+        self, node: Node, signature: Signature, factor: Hashable, traces: list[LabelledDim]
     ) -> None:
         trace = self._meet(traces)
         family, reached = self.family[trace.origin], False
@@ -185,7 +185,7 @@ class Ties:
         elif all(weights) and flops(node):
             family.entries += [value for value in node.operands if value not in self._weights]
 
-    def _meet(self, traces: list[Trace]) -> Trace:
+    def _meet(self, traces: list[LabelledDim]) -> LabelledDim:
         if len(traces) == 1:
             return traces[0]
         counts = [len(numpy.unique(trace.labels)) for trace in traces]
@@ -203,9 +203,9 @@ class Ties:
                     if labels.min() == FREE
                     else labels
                 )
-        return Trace(finest.origin, labels)
+        return LabelledDim(finest.origin, labels)
 
-    def _place(self, value: Value, dim: int, trace: Trace, slot: Slot) -> None:
+    def _place(self, value: Value, dim: int, trace: LabelledDim, slot: Slot) -> None:
         size, labels = value.shape[dim], trace.labels
         if isinstance(slot, Window):
             labels = labels[slot.start : slot.start + size]
@@ -213,7 +213,7 @@ class Ties:
             labels = numpy.resize(labels.repeat(slot.stride), size)
         if not size or labels.max() == FREE:
             return
-        placed, other = Trace(trace.origin, labels), self._traces[value].get(dim)
+        placed, other = LabelledDim(trace.origin, labels), self._traces[value].get(dim)
         if other is not None:  # two dims were merged: only the outer one can stay cut
             inner, placed = sorted(
                 (other, placed), key=lambda t: -numpy.count_nonzero(numpy.diff(t.labels))

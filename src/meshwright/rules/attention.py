@@ -11,7 +11,7 @@ import torch
 from meshwright._torch import op_name, outside_tracing
 from meshwright.errors import InexactError
 from meshwright.layout.indices import IndexSet
-from meshwright.rules.call import Call, Operand, bind
+from meshwright.rules.call import OpCall, Operand, bind
 from meshwright.rules.signature import WHOLE, Digit, Dim, Kernel, Signature, Site, dim
 from meshwright.rules.table import rule
 
@@ -40,7 +40,7 @@ def check_dropout(op: Any, arguments: dict[str, Any]) -> None:
 
 
 @rule(" ".join(f"{name} {name}_backward" for name in KERNELS))
-def attention(call: Call) -> Signature | None:
+def attention(call: OpCall) -> Signature | None:
     """Query heads have two factors: "group", shared with K and V, and "head", which is not.
 
     Under "head", K and V are whole, each rank picks those of its own query heads, and their

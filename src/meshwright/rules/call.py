@@ -35,7 +35,7 @@ class Result(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Call:
+class OpCall:
     op: OpOverload
     args: Sequence[Any]
     kwargs: Mapping[str, Any]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from meshwright.layout.mesh import DATA_AXIS, TENSOR_AXIS
 from meshwright.layout.placement import REPLICATE, Replicate, Shard
-from meshwright.rules.call import Call
+from meshwright.rules.call import OpCall
 from meshwright.rules.signature import Kernel, Signature, all_but
 from meshwright.rules.table import rule
 
@@ -29,7 +29,7 @@ lay_out_like = torch.ops.meshwright.lay_out_like.default
 
 
 @rule("meshwright::constrain meshwright::constrain_rows")
-def constrained(call: Call) -> Signature:
+def constrained(call: OpCall) -> Signature:
     each = all_but(len(call.shape))
     wanted = REPLICATE if call.get("dim") is None else Shard(call["dim"], call["sizes"])
     return Signature(

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from meshwright._torch import op_name
-from meshwright.rules.call import Call
+from meshwright.rules.call import OpCall
 from meshwright.rules.signature import WHOLE, Dim, Kernel, Signature, Site, all_but, dims
 from meshwright.rules.table import rule
 
 
-def _convolution_dims(call: Call) -> dict[str, list[Dim]]:
+def _convolution_dims(call: OpCall) -> dict[str, list[Dim]]:
     space = [WHOLE] * (call["input"].ndim - 2)
     # Groups tie input channels to output channels; only the batch is cut then.
     inward, outward = ("in", "out") if call["groups"] == 1 else (None, None)
@@ -26,7 +26,7 @@ def _convolution_dims(call: Call) -> dict[str, list[Dim]]:
 
 
 @rule("convolution")
-def convolution(call: Call) -> Signature:
+def convolution(call: OpCall) -> Signature:
     named = _convolution_dims(call)
 
     def bias_apart(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, *rest: Any) -> Any:
@@ -42,7 +42,7 @@ def convolution(call: Call) -> Signature:
 
 
 @rule("convolution_backward")
-def convolution_backward(call: Call) -> Signature:
+def convolution_backward(call: OpCall) -> Signature:
     named = _convolution_dims(call)
 
     def bias_apart(grad: torch.Tensor, *args: Any) -> Any:
@@ -67,7 +67,7 @@ _SPATIAL = """
 
 
 @rule(" ".join(f"{name} {name}_backward" for name in _SPATIAL.split()))
-def spatial(call: Call) -> Signature:
+def spatial(call: OpCall) -> Signature:
     ndim = len(call.shape)
     count = next(n for n in (1, 2, 3) if f"{n}d" in op_name(call.op))
     kept = all_but(ndim, range(ndim - count, ndim))

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from meshwright.rules.call import Call
+from meshwright.rules.call import OpCall
 from meshwright.rules.signature import WHOLE, Kernel, Signature, Site, all_but
 from meshwright.rules.table import rule
 
 
 @rule("empty_like zeros_like ones_like full_like")
-def like(call: Call) -> Signature:
+def like(call: OpCall) -> Signature:
     each = all_but(len(call.shape))
 
     def local(site: Site) -> Kernel:
@@ -24,7 +24,7 @@ def like(call: Call) -> Signature:
 
 @rule("empty.memory_format zeros.default ones.default full.default")
 @rule("new_empty new_zeros new_ones new_full new_empty_strided")
-def sized(call: Call) -> Signature:
+def sized(call: OpCall) -> Signature:
     """A new tensor with its model's shape is laid out like it."""
     each = all_but(len(call.shape))
     operands = [

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from meshwright.layout.indices import IndexSet
-from meshwright.rules.call import Call, written_arguments
+from meshwright.rules.call import OpCall, written_arguments
 from meshwright.rules.kernels import local_positions
 from meshwright.rules.signature import (
     WHOLE,
@@ -29,7 +29,7 @@ Tensor = torch.Tensor
 
 
 @rule("embedding")
-def embedding(call: Call) -> Signature | None:
+def embedding(call: OpCall) -> Signature | None:
     """With the vocabulary cut, each rank looks up the rows that it has and gives zeros else."""
     if call["weight"].ndim != 2:
         return None
@@ -49,7 +49,7 @@ def _own_rows(held: IndexSet, size: int, weight: Tensor, indices: Tensor, *args:
 
 
 @rule("embedding_dense_backward")
-def embedding_backward(call: Call) -> Signature | None:
+def embedding_backward(call: OpCall) -> Signature | None:
     if call["scale_grad_by_freq"]:
         return None
     size = call["num_weights"]
@@ -69,7 +69,7 @@ def _own_row_grads(
     return aten.embedding_dense_backward(grad, positions, held.size + 1, held.size, False)[:-1]
 
 
-def _aligned(call: Call) -> list[Dim] | None:
+def _aligned(call: OpCall) -> list[Dim] | None:
     """The dims other than `dim`; those in which the operands differ must be whole."""
     shapes = [operand.shape for operand in call.operands]
     if len({len(shape) for shape in shapes}) > 1 or not shapes[0] or not all(map(all, shapes)):
@@ -81,7 +81,7 @@ def _aligned(call: Call) -> list[Dim] | None:
 
 
 @rule("gather")
-def gather(call: Call) -> Signature | None:
+def gather(call: OpCall) -> Signature | None:
     if (shared := _aligned(call)) is None:
         return None
     along, source, picked = call.dim(), list(shared), list(shared)
@@ -104,13 +104,13 @@ def _own_elements(
 
 
 @rule("scatter scatter_add scatter_reduce")
-def scatter(call: Call) -> Signature | None:
+def scatter(call: OpCall) -> Signature | None:
     shared = _aligned(call)
     return None if shared is None else Signature([shared] * len(call.operands), [shared])
 
 
 @rule("index_select")
-def index_select(call: Call) -> Signature | None:
+def index_select(call: OpCall) -> Signature | None:
     ndim, along = call.operands[0].ndim, call.dim()
     if not ndim or call["index"].ndim != 1:
         return None
@@ -118,7 +118,7 @@ def index_select(call: Call) -> Signature | None:
 
 
 @rule("index_add index_copy index_fill")
-def index_update(call: Call) -> Signature | None:
+def index_update(call: OpCall) -> Signature | None:
     ndim = call.operands[0].ndim
     kept = all_but(ndim, [call.dim()])
     if any(operand.ndim not in (0, ndim) for operand in call.operands[2:]):
@@ -127,7 +127,7 @@ def index_update(call: Call) -> Signature | None:
     return Signature([kept, [WHOLE] * call["index"].ndim, *sources], [kept])
 
 
-def _indexed(call: Call) -> tuple[list[Dim], list[list[Dim]], list[Dim], list[int]] | None:
+def _indexed(call: OpCall) -> tuple[list[Dim], list[list[Dim]], list[Dim], list[int]] | None:
     """For `tensor[indices]`: the dims of the tensor, of each index, of the result, and its shape.
 
     The indices' broadcast dims are factors 0, 1, ...; the tensor's own are ("kept", dim).
@@ -150,7 +150,7 @@ def _indexed(call: Call) -> tuple[list[Dim], list[list[Dim]], list[Dim], list[in
 
 
 @rule("index.Tensor _unsafe_index.Tensor")
-def index(call: Call) -> Signature | None:
+def index(call: OpCall) -> Signature | None:
     if (found := _indexed(call)) is None:
         return None
     source, indices, picked, _ = found
@@ -173,7 +173,7 @@ def fill_under_mask(op: Any, arguments: dict[str, Any]) -> Any:
 
 
 @rule("index_put _index_put_impl _unsafe_index_put")
-def index_put(call: Call) -> Signature | None:
+def index_put(call: OpCall) -> Signature | None:
     values = call["values"].shape
     if (found := _indexed(call)) is None or len(values) > len(found[3]):
         return None

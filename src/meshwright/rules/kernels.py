@@ -25,7 +25,7 @@ def kernel_for(decision: Decision, coordinate: Sequence[int], device: torch.devi
         [layout.region_at(coordinate) for layout in decision.operands],
         [layout.region_at(coordinate) if layout else None for layout in decision.results],
     )
-    if not signature.handles_empty and is_starved(decision, site.operands):
+    if not signature.handles_empty and has_empty_shard(decision, site.operands):
         # Some kernels crash on empty input. There is nothing to compute anyway.
         fills = [
             result and layout and (site.shape(index), result.dtype, _identity(layout, result.dtype))
@@ -39,7 +39,7 @@ def kernel_for(decision: Decision, coordinate: Sequence[int], device: torch.devi
     return signature.local(site) if signature.local else Kernel()
 
 
-def is_starved(decision: Decision, regions: Sequence[Region]) -> bool:
+def has_empty_shard(decision: Decision, regions: Sequence[Region]) -> bool:
     """Whether a rank that holds these regions of the operands has nothing of some dim."""
     return any(
         size and not held.size

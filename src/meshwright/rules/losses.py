@@ -9,7 +9,7 @@ import torch
 
 from meshwright._torch import op_name
 from meshwright.layout.indices import IndexSet
-from meshwright.rules.call import Call, bind
+from meshwright.rules.call import OpCall, bind
 from meshwright.rules.kernels import local_positions
 from meshwright.rules.signature import Dim, Kernel, Signature, Site, all_but, broadcast, dim
 from meshwright.rules.table import rewrite, rule
@@ -18,14 +18,14 @@ Tensor = torch.Tensor
 NONE, MEAN, SUM = 0, 1, 2
 
 
-def _class_dims(call: Call) -> tuple[int, list[Dim], list[Dim]]:
+def _class_dims(call: OpCall) -> tuple[int, list[Dim], list[Dim]]:
     """The class dim, the dims of the scores, and those of the targets."""
     scores = all_but(call["self"].ndim)
     along = min(1, len(scores) - 1)
     return along, scores, scores[:along] + scores[along + 1 :]
 
 
-def _with_own_classes(call: Call, scores: int, along: int) -> Any:
+def _with_own_classes(call: OpCall, scores: int, along: int) -> Any:
     size = call["self"].shape[along]
 
     def local(site: Site) -> Kernel:
@@ -45,7 +45,7 @@ def _own_classes(op: Any, held: IndexSet, size: int, *args: Any) -> Any:
 
 
 @rule("nll_loss_forward nll_loss2d_forward")
-def nll_loss(call: Call) -> Signature | None:
+def nll_loss(call: OpCall) -> Signature | None:
     along, scores, targets = _class_dims(call)
     if call["target"].ndim != len(targets):
         return None
@@ -90,7 +90,7 @@ def without_count(op: Any, arguments: dict[str, Any]) -> Any:
 
 
 @rule("nll_loss_backward nll_loss2d_backward")
-def nll_loss_backward(call: Call) -> Signature | None:
+def nll_loss_backward(call: OpCall) -> Signature | None:
     along, scores, targets = _class_dims(call)
     grad = targets if call["reduction"] == NONE else []
     if call["target"].ndim != len(targets) or call["grad_output"].ndim != len(grad):
@@ -111,7 +111,7 @@ _ELEMENTWISE = "mse_loss smooth_l1_loss huber_loss binary_cross_entropy soft_mar
 
 @rule(" ".join(f"{name} {name}_backward" for name in _ELEMENTWISE.split()))
 @rule("binary_cross_entropy_with_logits")
-def elementwise_loss(call: Call) -> Signature:
+def elementwise_loss(call: OpCall) -> Signature:
     shape = torch.broadcast_shapes(*[operand.shape for operand in call.operands])
     is_backward = op_name(call.op).endswith("_backward")
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from meshwright._torch import op_name
-from meshwright.rules.call import Call
+from meshwright.rules.call import OpCall
 from meshwright.rules.signature import WHOLE, Kernel, Signature, all_but, broadcast, dims, parse
 from meshwright.rules.table import rule
 
@@ -19,7 +19,7 @@ _PRODUCTS = {
 }
 
 
-def _whole_for_optimizers(call: Call) -> Signature | None:
+def _whole_for_optimizers(call: OpCall) -> Signature | None:
     """Muon iterates on weights in bf16, where the rounding of a split sum grows with each pass."""
     if not all(operand.is_weight and operand.dtype.itemsize == 2 for operand in call.operands):
         return None
@@ -28,13 +28,13 @@ def _whole_for_optimizers(call: Call) -> Signature | None:
 
 
 @rule(" ".join(_PRODUCTS))
-def product(call: Call) -> Signature:
+def product(call: OpCall) -> Signature:
     notation = _PRODUCTS[op_name(call.op)]
     return _whole_for_optimizers(call) or parse(notation, call, linear=[[0], [1]])
 
 
 @rule("addmm baddbmm")
-def product_with_bias(call: Call) -> Signature:
+def product_with_bias(call: OpCall) -> Signature:
     *batch, row, column = range(len(call.shape))
     return _whole_for_optimizers(call) or Signature(
         [
@@ -49,7 +49,7 @@ def product_with_bias(call: Call) -> Signature:
 
 
 @rule("_grouped_mm")
-def grouped_product(call: Call) -> Signature | None:
+def grouped_product(call: OpCall) -> Signature | None:
     """The dim that `offs` divides into groups stays whole."""
     left, right = call.operands[0].ndim, call.operands[1].ndim
     notation = {
@@ -84,11 +84,11 @@ def _aligned(tensor: torch.Tensor) -> torch.Tensor:
 
 
 @rule("transformers::grouped_mm_fallback")
-def looped_grouped_product(call: Call) -> Signature:
+def looped_grouped_product(call: OpCall) -> Signature:
     """What transformers traces in place of `_grouped_mm` for dtypes other than bf16."""
     return parse("_ k, _ k n, _ -> _ n", call)
 
 
 @rule("transformers::grouped_mm_fallback_backward")
-def looped_grouped_product_backward(call: Call) -> Signature:
+def looped_grouped_product_backward(call: OpCall) -> Signature:
     return parse("_ k, _ k n, _, _ n -> _ k, _ k n", call)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from meshwright._torch import op_name
-from meshwright.rules.call import Call, on_contiguous
+from meshwright.rules.call import OpCall, on_contiguous
 from meshwright.rules.reductions import mean_over, widened
 from meshwright.rules.signature import WHOLE, Kernel, Signature, Site, all_but, dim, dims
 from meshwright.rules.table import rewrite, rule
@@ -18,7 +18,7 @@ Tensor = torch.Tensor
 
 
 @rule("_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data")
-def softmax(call: Call) -> Signature:
+def softmax(call: OpCall) -> Signature:
     along, name, dtype = call.dim(), op_name(call.op), call.dtype
 
     def forward(scores: Tensor, *args: Any) -> Tensor:
@@ -43,13 +43,13 @@ def softmax(call: Call) -> Signature:
 
 
 @rule("_safe_softmax")
-def safe_softmax(call: Call) -> Signature:
+def safe_softmax(call: OpCall) -> Signature:
     kept = all_but(len(call.shape), [call.dim()])
     return Signature([kept], [kept])
 
 
 @rule("native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward")
-def layer_norm(call: Call) -> Signature:
+def layer_norm(call: OpCall) -> Signature:
     ndim, count = call["input"].ndim, len(call["normalized_shape"])
     rows, affine = all_but(ndim, range(ndim - count, ndim)), [WHOLE] * count
     operands = call.given(
@@ -64,7 +64,7 @@ def layer_norm(call: Call) -> Signature:
 
 
 @rule("native_group_norm native_group_norm_backward")
-def group_norm(call: Call) -> Signature:
+def group_norm(call: OpCall) -> Signature:
     ndim = call["input"].ndim
     rows, stats = all_but(ndim, range(1, ndim)), dims([0, None])
     operands = call.given(
@@ -100,7 +100,7 @@ def native_batch_norm_backward(op: Any, arguments: dict[str, Any]) -> Any:
     return aten.native_batch_norm_backward(grad, x, *statistics, True, eps, [True] * 3)
 
 
-def _batch_norm_signature(call: Call, training: bool, decomposition: Any) -> Signature:
+def _batch_norm_signature(call: OpCall, training: bool, decomposition: Any) -> Signature:
     ndim = call["input"].ndim
 
     def factors(shape: tuple[int, ...]) -> list[Any]:
@@ -118,7 +118,7 @@ def _batch_norm_signature(call: Call, training: bool, decomposition: Any) -> Sig
 
 
 @rule("_native_batch_norm_legit_functional _native_batch_norm_legit.no_stats")
-def batch_norm(call: Call) -> Signature:
+def batch_norm(call: OpCall) -> Signature:
     has_stats = call.get("running_mean") is not None
 
     def over_all_ranks(others: list[int], training: bool, x: Tensor, *args: Any) -> Any:
@@ -154,7 +154,7 @@ def batch_norm(call: Call) -> Signature:
 
 
 @rule("native_batch_norm_backward")
-def batch_norm_backward(call: Call) -> Signature:
+def batch_norm_backward(call: OpCall) -> Signature:
     def over_all_ranks(
         others: list[int], training: bool, grad: Tensor, x: Tensor, *args: Any
     ) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from meshwright._torch import op_name
-from meshwright.rules.call import Call, Operand
+from meshwright.rules.call import OpCall, Operand
 from meshwright.rules.signature import Signature, all_but, broadcast
 from meshwright.rules.table import TAGGED_POINTWISE, rewrite, rule
 
@@ -23,7 +23,7 @@ _UNTAGGED = """
 
 
 @rule(f"{TAGGED_POINTWISE} {_UNTAGGED}")
-def pointwise(call: Call) -> Signature | None:
+def pointwise(call: OpCall) -> Signature | None:
     if not call.results or None in call.results or call.get("dim") is not None:
         return None
     if call.op.overloadpacket.__name__ == "where" and len(call.operands) == 1:
@@ -53,7 +53,7 @@ def log_sigmoid_backward(op: Any, arguments: dict[str, Any]) -> Any:
     return arguments["grad_output"] * arguments["self"].neg().sigmoid()
 
 
-def _linear_in(call: Call) -> list[list[int]]:
+def _linear_in(call: OpCall) -> list[list[int]]:
     name, operands = op_name(call.op).removesuffix("_"), call.operands
     first_is_tensor = isinstance(call.args[0], Operand)
     if name in ("add", "sub", "copy"):

@@ -15,7 +15,7 @@ import torch
 
 from meshwright._torch import op_name
 from meshwright.layout.indices import IndexSet, Region
-from meshwright.rules.call import Call
+from meshwright.rules.call import OpCall
 from meshwright.rules.kernels import index_tensor
 from meshwright.rules.signature import Kernel, Signature, all_but
 from meshwright.rules.table import rewrite, rule
@@ -61,7 +61,7 @@ torch.library.register_fake(
 
 
 @rule("meshwright::uniform")
-def uniform(call: Call) -> Signature:
+def uniform(call: OpCall) -> Signature:
     each = all_but(len(call.shape))
     return Signature(
         [each, []],

@@ -8,19 +8,19 @@ from typing import Any
 import torch
 
 from meshwright._torch import op_name
-from meshwright.rules.call import Call
+from meshwright.rules.call import OpCall
 from meshwright.rules.signature import WHOLE, Signature, all_but, dim
 from meshwright.rules.table import rule
 
 
-def _folded(call: Call) -> list[int]:
+def _folded(call: OpCall) -> list[int]:
     ndim, given = call.operands[0].ndim, call.get("dim")
     if isinstance(given, int):
         given = [given]
     return sorted(index % ndim for index in given or range(ndim)) if ndim else []
 
 
-def _reduction(call: Call, *, whole: bool = False, **options: Any) -> Signature:
+def _reduction(call: OpCall, *, whole: bool = False, **options: Any) -> Signature:
     """Unless `whole`, the folded dims may be cut."""
     ndim, folded = call.operands[0].ndim, _folded(call)
     if len(call.shape) == ndim:
@@ -33,7 +33,7 @@ def _reduction(call: Call, *, whole: bool = False, **options: Any) -> Signature:
     )
 
 
-def _decomposed(call: Call, function: Any) -> Signature:
+def _decomposed(call: OpCall, function: Any) -> Signature:
     """`function` takes the tensor and the folded dims, and keeps those dims."""
     folded, results = _folded(call), [result for result in call.results if result]
 
@@ -53,24 +53,24 @@ def widened(tensor: torch.Tensor) -> torch.Tensor:
 
 
 @rule("sum")
-def total(call: Call) -> Signature:
+def total(call: OpCall) -> Signature:
     return _reduction(call, linear=[[0]])
 
 
 @rule("any all")
-def any_or_all(call: Call) -> Signature | None:
+def any_or_all(call: OpCall) -> Signature | None:
     if call.get("dim") == []:
         return None
     return _reduction(call, reduction="max" if op_name(call.op) == "any" else "min")
 
 
 @rule("amax amin max.default min.default")
-def extreme(call: Call) -> Signature:
+def extreme(call: OpCall) -> Signature:
     return _reduction(call, reduction="max" if "max" in op_name(call.op) else "min")
 
 
 @rule("prod nansum count_nonzero aminmax")
-def whole_reduction(call: Call) -> Signature:
+def whole_reduction(call: OpCall) -> Signature:
     return _reduction(call, whole=True)
 
 
@@ -83,12 +83,12 @@ def mean_over(tensor: torch.Tensor, folded: list[int]) -> torch.Tensor:
 
 
 @rule("mean")
-def mean(call: Call) -> Signature:
+def mean(call: OpCall) -> Signature:
     return _decomposed(call, mean_over)
 
 
 @rule("var.correction std.correction var_mean.correction std_mean.correction")
-def variance(call: Call) -> Signature:
+def variance(call: OpCall) -> Signature:
     name, correction = op_name(call.op), call["correction"]
     count = math.prod(call.operands[0].shape[index] for index in _folded(call))
     freedom = count - (1 if correction is None else correction)
@@ -105,7 +105,7 @@ def variance(call: Call) -> Signature:
 
 
 @rule("linalg_vector_norm")
-def vector_norm(call: Call) -> Signature:
+def vector_norm(call: OpCall) -> Signature:
     order = call["ord"]
     if order <= 0:
         return _reduction(call, whole=True)
@@ -119,7 +119,7 @@ def vector_norm(call: Call) -> Signature:
 
 
 @rule("logsumexp")
-def logsumexp(call: Call) -> Signature:
+def logsumexp(call: OpCall) -> Signature:
     def shifted(tensor: torch.Tensor, folded: list[int]) -> torch.Tensor:
         tensor = tensor if tensor.is_floating_point() else tensor.float()
         peak = tensor.amax(folded, keepdim=True)
@@ -130,7 +130,7 @@ def logsumexp(call: Call) -> Signature:
 
 
 @rule("max.dim min.dim argmax argmin")
-def extreme_with_position(call: Call) -> Signature:
+def extreme_with_position(call: OpCall) -> Signature:
     name = op_name(call.op)
 
     def first_extreme(tensor: torch.Tensor, folded: list[int]) -> Any:
@@ -145,13 +145,13 @@ def extreme_with_position(call: Call) -> Signature:
 
 
 @rule("cumsum cumprod cummax cummin logcumsumexp sort topk glu glu_backward")
-def along_one_dim(call: Call) -> Signature:
+def along_one_dim(call: OpCall) -> Signature:
     kept = all_but(call.operands[0].ndim, [call.dim()])
     return Signature([kept] * len(call.operands), [kept] * len(call.results))
 
 
 @rule("histc")
-def histogram(call: Call) -> Signature | None:
+def histogram(call: OpCall) -> Signature | None:
     if call["min"] == call["max"]:  # the range then comes from the data
         return None
     return Signature([all_but(call.operands[0].ndim)], [[WHOLE]])

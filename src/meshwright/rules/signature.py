@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from meshwright.errors import LayoutError
 from meshwright.layout.indices import Region, region_shape
 from meshwright.layout.placement import Request
-from meshwright.rules.call import Call
+from meshwright.rules.call import OpCall
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class Signature:
     """By axis, a placement that operand and result must take."""
 
 
-def parse(notation: str, call: Call, **options: Any) -> Signature:
+def parse(notation: str, call: OpCall, **options: Any) -> Signature:
     """Read `"... k, n k -> ... n"`: `_` must be whole, and `...` is the leading dims."""
     left, arrow, right = notation.partition("->")
     terms = [[term.split() for term in side.split(",")] for side in (left, right)]

@@ -19,7 +19,7 @@ from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import DATA_AXIS, TENSOR_AXIS, Grid
 from meshwright.layout.placement import REPLICATE, SUM, Partial, Placement, Split
 from meshwright.layout.reshard import Move, move_between
-from meshwright.rules.call import Call, Operand, written_arguments
+from meshwright.rules.call import OpCall, Operand, written_arguments
 from meshwright.rules.signature import Digit, Dims, Signature, Slot, Window, all_but
 from meshwright.rules.table import signature_of
 
@@ -31,7 +31,7 @@ _RELUCTANCE = 1e6
 
 @dataclass(frozen=True)
 class Decision:
-    call: Call
+    call: OpCall
     signature: Signature
     operands: tuple[Layout, ...]
     results: tuple[Layout | None, ...]
@@ -47,7 +47,7 @@ class _Strategy(NamedTuple):
 
 
 def decide(
-    call: Call,
+    call: OpCall,
     grid: Grid,
     wanted: Sequence[Layout | None] = (),
     *,
@@ -73,7 +73,7 @@ def decide(
 
 
 def confirm(
-    model: Decision, call: Call, operands: tuple[Layout, ...], results: tuple[Layout | None, ...]
+    model: Decision, call: OpCall, operands: tuple[Layout, ...], results: tuple[Layout | None, ...]
 ) -> Decision | None:
     """`model` for a call on other sizes, if the rule allows these layouts there too."""
     signature = signature_of(call)
@@ -88,7 +88,7 @@ def confirm(
     return decision
 
 
-def _whole(call: Call) -> Signature:
+def _whole(call: OpCall) -> Signature:
     shapes = [result.shape if result else () for result in call.results]
     return Signature(
         [all_but(operand.ndim, range(operand.ndim)) for operand in call.operands],
@@ -111,7 +111,7 @@ class _Axis:
 
     def __init__(
         self,
-        call: Call,
+        call: OpCall,
         signature: Signature,
         name: str,
         held: list[Layout],

@@ -11,10 +11,10 @@ import torch
 
 from meshwright._torch import OpOverload, OpOverloadPacket, overload_of, schema_of
 from meshwright.errors import LayoutError
-from meshwright.rules.call import Call, written_arguments
+from meshwright.rules.call import OpCall, written_arguments
 from meshwright.rules.signature import Signature, parse
 
-Rule = Callable[[Call], Signature | None]
+Rule = Callable[[OpCall], Signature | None]
 """Returns None for arguments that it does not cover; the op then runs whole."""
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -81,7 +81,7 @@ def rewrite_for(op: OpOverload) -> Callable[..., Any] | None:
     return _lookup(_rewrites, op)
 
 
-def signature_of(call: Call) -> Signature | None:
+def signature_of(call: OpCall) -> Signature | None:
     found = rule_for(call.op)
     return found(call) if found else None
 
@@ -115,7 +115,7 @@ def register_rule(op: Any, notation: str | Callable[..., str | None]) -> None:
     if not callable(notation) and "->" not in str(notation):
         raise LayoutError(f'a rule reads like "m k, k n -> m n", not {notation!r}')
 
-    def custom(call: Call) -> Signature | None:
+    def custom(call: OpCall) -> Signature | None:
         text = notation(*call.args, **call.kwargs) if callable(notation) else notation
         return None if text is None else parse(text, call)
 

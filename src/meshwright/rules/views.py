@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from meshwright.rules.call import Call
+from meshwright.rules.call import OpCall
 from meshwright.rules.signature import (
     WHOLE,
     Digit,
@@ -26,17 +26,17 @@ aten = torch.ops.aten
 
 
 @rule("alias detach lift_fresh lift_fresh_copy")
-def identity(call: Call) -> Signature:
+def identity(call: OpCall) -> Signature:
     return _permuted(range(len(call.shape)))
 
 
 @rule("t")
-def matrix_transpose(call: Call) -> Signature:
+def matrix_transpose(call: OpCall) -> Signature:
     return _permuted(range(len(call.shape))[::-1])
 
 
 @rule("transpose.int")
-def transpose(call: Call) -> Signature:
+def transpose(call: OpCall) -> Signature:
     order = list(range(len(call.shape)))
     if order:
         first, second = call.dim("dim0"), call.dim("dim1")
@@ -45,7 +45,7 @@ def transpose(call: Call) -> Signature:
 
 
 @rule("permute")
-def permute(call: Call) -> Signature:
+def permute(call: OpCall) -> Signature:
     return _permuted([index % len(call.shape) for index in call["dims"]])
 
 
@@ -54,7 +54,7 @@ def _permuted(order: Sequence[int]) -> Signature:
 
 
 @rule("view.default _unsafe_view squeeze unsqueeze")
-def reshape(call: Call) -> Signature:
+def reshape(call: OpCall) -> Signature:
     source, target = common_factors(call.operands[0].shape, call.shape)
 
     def local(site: Site) -> Kernel:
@@ -104,7 +104,7 @@ def _strides(shape: Sequence[int]) -> list[int]:
 
 
 @rule("expand")
-def expand(call: Call) -> Signature:
+def expand(call: OpCall) -> Signature:
     return Signature(
         [broadcast(call.operands[0].shape, call.shape)],
         [all_but(len(call.shape))],
@@ -116,7 +116,7 @@ def expand(call: Call) -> Signature:
 
 
 @rule("repeat")
-def repeat(call: Call) -> Signature | None:
+def repeat(call: OpCall) -> Signature | None:
     shape = call.operands[0].shape
     if not all(call.shape):
         return None
@@ -126,13 +126,13 @@ def repeat(call: Call) -> Signature | None:
 
 
 @rule("view_as_real")
-def view_as_real(call: Call) -> Signature:
+def view_as_real(call: OpCall) -> Signature:
     kept = all_but(call.operands[0].ndim)
     return Signature([kept], [[*kept, WHOLE]])
 
 
 @rule("view_as_complex")
-def view_as_complex(call: Call) -> Signature:
+def view_as_complex(call: OpCall) -> Signature:
     kept = all_but(len(call.shape))
     return Signature([[*kept, WHOLE]], [kept], local=lambda site: Kernel(_as_complex))
 

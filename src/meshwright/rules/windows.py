@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from meshwright.rules.call import Call
+from meshwright.rules.call import OpCall
 from meshwright.rules.signature import WHOLE, Dim, Kernel, Signature, Site, Window, all_but, dims
 from meshwright.rules.table import rule
 
@@ -20,7 +20,7 @@ def _piece(ndim: int, along: int, start: int, total: int) -> list[Dim]:
     return piece
 
 
-def _sliced(call: Call, total: int, held: Any) -> tuple[list[Dim], list[Dim], Any]:
+def _sliced(call: OpCall, total: int, held: Any) -> tuple[list[Dim], list[Dim], Any]:
     """The dims of the whole and of its slice, and the slice's arguments at a site."""
     ndim, along = len(call.shape), call.dim()
     start, stop, step = slice(call["start"], call["end"], call["step"]).indices(total)
@@ -35,7 +35,7 @@ def _sliced(call: Call, total: int, held: Any) -> tuple[list[Dim], list[Dim], An
 
 
 @rule("slice.Tensor")
-def take_slice(call: Call) -> Signature:
+def take_slice(call: OpCall) -> Signature:
     total = call.operands[0].shape[call.dim()]
     whole, piece, bounds = _sliced(call, total, lambda site: site.operands[0])
     return Signature(
@@ -48,7 +48,7 @@ def take_slice(call: Call) -> Signature:
 
 
 @rule("slice_backward")
-def slice_backward(call: Call) -> Signature:
+def slice_backward(call: OpCall) -> Signature:
     whole, piece, bounds = _sliced(call, call.shape[call.dim()], lambda site: site.results[0])
     return Signature(
         [piece],
@@ -60,7 +60,7 @@ def slice_backward(call: Call) -> Signature:
 
 
 @rule("slice_scatter")
-def slice_scatter(call: Call) -> Signature:
+def slice_scatter(call: OpCall) -> Signature:
     whole, piece, bounds = _sliced(call, call.shape[call.dim()], lambda site: site.results[0])
     return Signature(
         [whole, piece], [whole], handles_empty=True, local=lambda site: Kernel(changes=bounds(site))
@@ -68,7 +68,7 @@ def slice_scatter(call: Call) -> Signature:
 
 
 @rule("split.Tensor split_with_sizes unsafe_split unsafe_split_with_sizes")
-def split(call: Call) -> Signature:
+def split(call: OpCall) -> Signature:
     ndim, along = call.operands[0].ndim, call.dim()
     sizes = [result.shape[along] for result in call.results if result]
     starts = [0, *accumulate(sizes)]
@@ -83,7 +83,7 @@ def split(call: Call) -> Signature:
 
 
 @rule("cat")
-def cat(call: Call) -> Signature:
+def cat(call: OpCall) -> Signature:
     ndim = len(call.shape)
     along, pieces, start = call.dim(ndim=ndim), [], 0
     for operand in call.operands:
@@ -100,7 +100,7 @@ def _without(ndim: int, along: int) -> list[Dim]:
 
 
 @rule("stack")
-def stack(call: Call) -> Signature:
+def stack(call: OpCall) -> Signature:
     ndim, count = len(call.shape), len(call.operands)
     along = call.dim(ndim=ndim)
     return Signature(
@@ -109,14 +109,14 @@ def stack(call: Call) -> Signature:
 
 
 @rule("unbind.int")
-def unbind(call: Call) -> Signature:
+def unbind(call: OpCall) -> Signature:
     ndim, along = call.operands[0].ndim, call.dim()
     pieces = [_without(ndim, along)] * len(call.results)
     return Signature([all_but(ndim, [along])], pieces, linear=[[0]], handles_empty=True)
 
 
 @rule("select.int")
-def select(call: Call) -> Signature:
+def select(call: OpCall) -> Signature:
     ndim, along = call.operands[0].ndim, call.dim()
     index = call["index"] % call.operands[0].shape[along]
 
@@ -134,7 +134,7 @@ def select(call: Call) -> Signature:
 
 
 @rule("select_backward")
-def select_backward(call: Call) -> Signature:
+def select_backward(call: OpCall) -> Signature:
     ndim = len(call.shape)
     along = call.dim(ndim=ndim)
     index = call["index"] % call.shape[along]
@@ -153,14 +153,14 @@ def select_backward(call: Call) -> Signature:
 
 
 @rule("select_scatter")
-def select_scatter(call: Call) -> Signature:
+def select_scatter(call: OpCall) -> Signature:
     ndim, along = len(call.shape), call.dim()
     whole = all_but(ndim, [along])
     return Signature([whole, _without(ndim, along)], [whole])
 
 
 @rule("constant_pad_nd reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d")
-def pad(call: Call) -> Signature:
+def pad(call: OpCall) -> Signature:
     amounts, ndim = call.args[1], len(call.shape)
     padded = [ndim - 1 - position // 2 for position, amount in enumerate(amounts) if amount]
     kept = all_but(ndim, padded)
@@ -169,21 +169,21 @@ def pad(call: Call) -> Signature:
 
 @rule("reflection_pad1d_backward reflection_pad2d_backward")
 @rule("replication_pad1d_backward replication_pad2d_backward")
-def pad_backward(call: Call) -> Signature:
+def pad_backward(call: OpCall) -> Signature:
     ndim = len(call.shape)
     kept = all_but(ndim, range(ndim - len(call["padding"]) // 2, ndim))
     return Signature([kept, kept], [kept])
 
 
 @rule("flip roll")
-def reorder(call: Call) -> Signature:
+def reorder(call: OpCall) -> Signature:
     ndim = len(call.shape)
     moved = [index % max(1, ndim) for index in call["dims"] or range(ndim)]
     return Signature([all_but(ndim, moved)], [all_but(ndim, moved)], linear=[[0]])
 
 
 @rule("tril triu")
-def triangle(call: Call) -> Signature:
+def triangle(call: OpCall) -> Signature:
     ndim = len(call.shape)
     kept = all_but(ndim, [ndim - 2, ndim - 1])
     return Signature([kept], [kept])

@@ -114,7 +114,7 @@ class GradientLayout:
     def __init__(self, leaf: ShardedTensor) -> None:
         self._layout, self._is_weight = leaf._spec.layout.reduced(), leaf._spec.operand.is_weight
         grid, self._tag = self._layout.grid, order.tag_of(leaf)
-        self._ranks, self._spec = (grid.home or grid).ranks, leaf._spec
+        self._ranks, self._spec = (grid.parent or grid).ranks, leaf._spec
         self._kind: Any = None
 
     def __call__(self, grad: Tensor | None) -> Tensor | None:

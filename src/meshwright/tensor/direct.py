@@ -24,8 +24,8 @@ _FUNCTIONS = """
 """
 _METHODS = "add_.Tensor mul_.Tensor copy_.default expand.default"
 _BINDINGS = {
-    f"aten.{name}": getattr(home, name.partition(".")[0])
-    for home, names in ((torch, _FUNCTIONS), (Tensor, _METHODS))
+    f"aten.{name}": getattr(owner, name.partition(".")[0])
+    for owner, names in ((torch, _FUNCTIONS), (Tensor, _METHODS))
     for name in names.split()
 }
 """Python bindings that take the same arguments as their overload, and parse them faster."""

@@ -98,7 +98,7 @@ def _norms(tensors: list[Any], degree: float, dtype: torch.dtype | None) -> list
         or len({(t._spec.layout.grid, t.dtype, t.device) for t in tensors}) > 1
         or not tensors[0].is_floating_point()
         or not 0 < degree < math.inf
-        or layouts[0].grid.home is not None
+        or layouts[0].grid.parent is not None
         or any(layout.is_partial for layout in layouts)
     ):
         return [torch.linalg.vector_norm(tensor, degree, dtype=dtype) for tensor in tensors]

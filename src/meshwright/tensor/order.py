@@ -77,7 +77,7 @@ def set_watch(new: Watch | None) -> None:
 
 
 def watch_over(grid: Grid) -> Watch | None:
-    return watch if watch and watch.ranks == set((grid.home or grid).ranks) else None
+    return watch if watch and watch.ranks == set((grid.parent or grid).ranks) else None
 
 
 def before_move(tensor: Tensor, source: Layout, target: Layout) -> None:

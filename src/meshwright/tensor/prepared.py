@@ -14,7 +14,15 @@ from meshwright.comm.reshard import reshard_local, resharder
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import Grid
 from meshwright.layout.placement import REPLICATE, Partial
-from meshwright.rules.call import Call, Operand, Result, bind, leaves, map_leaves, written_arguments
+from meshwright.rules.call import (
+    OpCall,
+    Operand,
+    Result,
+    bind,
+    leaves,
+    map_leaves,
+    written_arguments,
+)
 from meshwright.rules.kernels import kernel_for, returns_one
 from meshwright.rules.solver import Decision, decide
 from meshwright.tensor import aliases, direct, order, sharded, whole
@@ -52,7 +60,7 @@ def prepare(
         return Operand(Layout.replicated(grid, tensor.shape), tensor.dtype)
 
     results = [Result(tuple(t.shape), t.dtype) if isinstance(t, Tensor) else None for t in fakes]
-    call = Call(op, *map_leaves(Tensor, describe, args, kwargs), results)
+    call = OpCall(op, *map_leaves(Tensor, describe, args, kwargs), results)
     fits = wanted is not None and (wanted.grid, wanted.shape) == (grid, call.shape)
     decision = decide(call, grid, [wanted] if fits else (), backward=backward)
     return Prepared(decision, fakes, tensors) if decision.has_rule else None
@@ -67,9 +75,9 @@ def _grid_for(op: Any, tensors: list[Tensor], backward: bool) -> Grid:
 
     def pull(tensor: ShardedTensor) -> tuple[bool, bool, int]:
         grid = tensor._spec.layout.grid
-        progress = 0 if grid.home is None else grid.home.ranks.index(grid.ranks[0])
+        progress = 0 if grid.parent is None else grid.parent.ranks.index(grid.ranks[0])
         return (
-            grid.home is not None,
+            grid.parent is not None,
             tensor._spec.operand.is_weight,
             -progress if backward else progress,
         )
@@ -137,10 +145,10 @@ class Prepared:
         ]
         # Scalars are made whole at once, so that reading one on a single rank cannot hang.
         self.settled = [
-            Layout.replicated(grid.home or grid, ())
+            Layout.replicated(grid.parent or grid, ())
             if layout
             and not layout.shape
-            and (layout.is_partial or grid.home)
+            and (layout.is_partial or grid.parent)
             and not self.is_written
             else None
             for layout in decision.results
@@ -246,9 +254,9 @@ def _whole_if_scalar(result: Any) -> Any:
     if not isinstance(result, sharded.ShardedTensor) or result.ndim:
         return result
     layout = sharded.layout_of(result)
-    if not (layout.is_partial or layout.grid.home) or not order.may_reduce_result(layout.grid):
+    if not (layout.is_partial or layout.grid.parent) or not order.may_reduce_result(layout.grid):
         return result
-    target = Layout.replicated(layout.grid.home or layout.grid, ())
+    target = Layout.replicated(layout.grid.parent or layout.grid, ())
     return sharded.wrap(reshard_local(result._local, layout, target), result._spec.fresh(target))
 
 

@@ -54,7 +54,7 @@ def depth_of_user_code() -> int:
 
 def common_grid(op: Any, tensors: Sequence[ShardedTensor]) -> Grid:
     """The mesh whose ranks all run an op. Operands on other ranks could not be counted on."""
-    grids = [tensor._spec.layout.grid.home or tensor._spec.layout.grid for tensor in tensors]
+    grids = [tensor._spec.layout.grid.parent or tensor._spec.layout.grid for tensor in tensors]
     for grid in grids:
         if set(grid.ranks) != set(grids[0].ranks):
             raise LayoutError(
@@ -186,7 +186,7 @@ def _from_outside(
 
 def agreed_key(key: Tensor, grid: Grid, tag: int) -> Tensor:
     """The first rank's random key, so that replicas stay equal even if ranks are seeded apart."""
-    grid = grid.home or grid
+    grid = grid.parent or grid
     if world.rank() in grid and len(grid.ranks) > 1:
         order.require(grid, tag, "a random op")
         world.group(grid.ranks).broadcast(key, 0).wait()

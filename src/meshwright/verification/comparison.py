@@ -117,7 +117,7 @@ def rows_for(
     ]
 
 
-class Trace:
+class ModuleLog:
     """Each module's outputs, and the gradients that it makes, in the order in which they appear."""
 
     def __init__(self, keeps: bool = True) -> None:
@@ -160,7 +160,7 @@ class Trace:
             if tensor.is_floating_point():
                 self._note(self._key(name, "output"), tensor)
 
-    def first_difference(self, other: Trace, tolerance: float) -> tuple[str, str] | None:
+    def first_difference(self, other: ModuleLog, tolerance: float) -> tuple[str, str] | None:
         floor = _floor([t for key, t in self.values.items() if key[1] == "gradient"], tolerance)
         for key, expected in self.values.items():
             actual = other.values.get(key, expected)

@@ -26,9 +26,9 @@ from meshwright.tensor.sharded import full_of
 from meshwright.train.parallelize import parallelize
 from meshwright.train.step import TrainStep
 from meshwright.verification.comparison import (
+    ModuleLog,
     Report,
     Row,
-    Trace,
     plain_copy,
     rows_for,
     tolerance_for,
@@ -70,7 +70,7 @@ def verify(
     listed, is_random = shared([[list(row) for row in rows], is_random])
     report = Report([Row(*row) for row in listed], tolerance, actual.is_static, is_random)
     if not report.ok:
-        found, wanted = Trace(keeps=is_first), Trace()
+        found, wanted = ModuleLog(keeps=is_first), ModuleLog()
         case.parallel_step(found)
         if is_first:
             case.unsharded_step(actual.scale, is_random, wanted)
@@ -118,7 +118,7 @@ class _Case:
     plan: Plan
     loss_fn: Any
 
-    def parallel_step(self, trace: Trace | None = None) -> _Outcome:
+    def parallel_step(self, trace: ModuleLog | None = None) -> _Outcome:
         """Static where the model can be captured. A trace needs eager mode."""
         model, outcome = self._copy(), _Outcome()
         optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
@@ -151,7 +151,7 @@ class _Case:
             return run(static=False)
 
     def unsharded_step(
-        self, scale: float, as_mesh: bool = False, trace: Trace | None = None
+        self, scale: float, as_mesh: bool = False, trace: ModuleLog | None = None
     ) -> _Outcome:
         device = world.local_device(self.mesh.device)
         model = self._copy().to(device)

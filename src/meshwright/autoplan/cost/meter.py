@@ -36,7 +36,7 @@ _IN_PLACE_PRODUCTS = {
 }
 
 
-class Work(NamedTuple):
+class OpCost(NamedTuple):
     """One ATen op."""
 
     name: str
@@ -63,7 +63,7 @@ class Made(NamedTuple):
 
 
 class Metered(NamedTuple):
-    works: tuple[Work, ...]
+    works: tuple[OpCost, ...]
     results: tuple[Made, ...]
     peak: int
     """The most that it had allocated at once, results included."""
@@ -87,7 +87,7 @@ class Counting(_torch.DispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.works: list[Work] = []
+        self.works: list[OpCost] = []
         self.held = self.peak = 0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -110,7 +110,7 @@ class Counting(_torch.DispatchMode):
         self.held -= size
 
 
-def _work(op: Any, named: dict[str, Any], operands: list[Tensor], fresh: list[Tensor]) -> Work:
+def _work(op: Any, named: dict[str, Any], operands: list[Tensor], fresh: list[Tensor]) -> OpCost:
     name = _torch.op_name(op)
     changed = [
         named[argument.name]
@@ -121,9 +121,9 @@ def _work(op: Any, named: dict[str, Any], operands: list[Tensor], fresh: list[Te
     writes, reads = sum(map(_bytes, written)), sum(map(_bytes, operands))
     fresh_pages = sum(paged(_bytes(tensor)) for tensor in fresh)
     if "empty" in name:  # its pages cost time later, where they are first written
-        return Work(name, min(1, fresh_pages), paged=fresh_pages)
+        return OpCost(name, min(1, fresh_pages), paged=fresh_pages)
     if not writes:
-        return Work(name)
+        return OpCost(name)
     if name in _PICKS:
         reads = min(reads, writes)
     elif name.endswith("_like") or name.startswith("new_"):
@@ -131,7 +131,7 @@ def _work(op: Any, named: dict[str, Any], operands: list[Tensor], fresh: list[Te
     args = tuple(Value.of(arg) if isinstance(arg, Tensor) else arg for arg in named.values())
     count = flops(Node(_IN_PLACE_PRODUCTS.get(name, op), args, {}, list(map(Value.of, written))))
     count = count // 2 if named.get("is_causal") else count
-    return Work(name, reads + writes, count, written[0].itemsize == 2, fresh_pages)
+    return OpCost(name, reads + writes, count, written[0].itemsize == 2, fresh_pages)
 
 
 def _bytes(tensor: Tensor) -> int:
@@ -197,7 +197,7 @@ def _by_bytes(node: Node, shapes: list[Shape], made: list[Shape]) -> Metered:
 
     written = sizes(node.made, made)
     share = math.prod(made[0]) / max(1, node.made[0].numel) if made else 0
-    work = Work(
+    work = OpCost(
         node.name,
         sum(sizes(node.operands, shapes)) + sum(written),
         flops(node) * share,

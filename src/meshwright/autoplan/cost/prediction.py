@@ -108,12 +108,12 @@ class Prediction:
         return self.fullest.peak
 
     @property
-    def talkiest(self) -> RankUse:
+    def most_traffic(self) -> RankUse:
         return max(self.ranks, key=lambda rank: sum(each.size for each in rank.traffic.values()))
 
     @property
     def traffic(self) -> int:
-        return sum(each.size for each in self.talkiest.traffic.values())
+        return sum(each.size for each in self.most_traffic.traffic.values())
 
     def breakdown(self) -> dict[str, float]:
         """The step's seconds, as the average pipeline rank spends them."""

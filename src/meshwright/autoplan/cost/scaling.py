@@ -33,7 +33,7 @@ _PLAYED = 3
 
 
 @dataclass
-class Block:
+class PassCost:
     computing: float = 0.0
     communicating: float = 0.0
     ops: int = 0
@@ -47,8 +47,8 @@ class Block:
         return self.computing + self.communicating
 
 
-def chained(blocks: Iterable[Block]) -> Block:
-    whole = Block()
+def chained(blocks: Iterable[PassCost]) -> PassCost:
+    whole = PassCost()
     for block in blocks:
         whole.computing += block.computing
         whole.communicating += block.communicating
@@ -60,7 +60,7 @@ def chained(blocks: Iterable[Block]) -> Block:
 
 
 @dataclass
-class Part:
+class PartCost:
     weights: list[Weight] = field(default_factory=list)
     borrowed: dict[int, int] = field(default_factory=lambda: defaultdict(int))
     """The bytes of tied weights that it uses, by the part that holds them."""
@@ -81,11 +81,11 @@ class Profile:
     def __init__(
         self, step: Partitioned, starts: Sequence[int], cluster: Cluster, meter: Meter
     ) -> None:
-        self.parts = [Part() for _ in range(len(starts) + 1)]
+        self.parts = [PartCost() for _ in range(len(starts) + 1)]
         self.played = min(_PLAYED, step.setup.microbatches)
         self.replicas = step.setup.mesh.size(DATA_AXIS)
         self.splits = step.schedule.splits_backward
-        self.blocks: dict[Action, Block] = defaultdict(Block)
+        self.blocks: dict[Action, PassCost] = defaultdict(PassCost)
         users, grid = step.graph.users(), step.setup.mesh.stage(0)
         part_of = {node: bisect.bisect_right(starts, node.position) for node in step.graph.nodes}
         mark_parts(step, part_of.__getitem__)
@@ -159,7 +159,7 @@ class Profile:
                     block.rise = max(0, block.growth, peaks[action] - level)
                     level += block.growth
 
-    def block(self, kind: Kind, parts: Sequence[int], microbatch: int) -> Block:
+    def block(self, kind: Kind, parts: Sequence[int], microbatch: int) -> PassCost:
         """Some parts in a row, on one of the played microbatches."""
         ordered = parts if kind is Kind.FORWARD else parts[::-1]
         return chained(self.blocks[Action(kind, part, microbatch)] for part in ordered)
@@ -186,7 +186,7 @@ def scale(
         return Traffic(1, size, cluster.transfer_seconds(Move.EXCHANGE, size, 2, hosts))
 
     @cache
-    def block(kind: Kind, stage: int, played: int) -> Block:
+    def block(kind: Kind, stage: int, played: int) -> PassCost:
         found = profiles[placement[stage]].block(kind, stages[stage], played)
         border = stage + (kind is Kind.FORWARD)
         if kind is not Kind.WEIGHT and 0 < border < len(stages):

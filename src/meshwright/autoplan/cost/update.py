@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from meshwright.autoplan.cost.cluster import Cluster
-from meshwright.autoplan.cost.meter import Counting, Work, paged
+from meshwright.autoplan.cost.meter import Counting, OpCost, paged
 from meshwright.tensor.nested import tensors_of
 
 _SIDE, _TENSORS = 64, 4
@@ -63,8 +63,8 @@ class UpdateCost:
         """`parameters` counts those of all stages, since every rank walks through them all."""
         sizes = _trained(weights)
         passes = [*self.passes, ("mul_", _NORM_AND_CLIP)]
-        works = [Work(name, int(count * sum(sizes))) for name, count in passes]
-        works.append(Work("empty", 1, paged=int(self.allocations * sum(map(paged, sizes)))))
+        works = [OpCost(name, int(count * sum(sizes))) for name, count in passes]
+        works.append(OpCost("empty", 1, paged=int(self.allocations * sum(map(paged, sizes)))))
         # A GPU is kept busy while Python prepares the next op.
         each = _PARAMETER_LATENCIES + _DISPATCH_LATENCIES * self.ops * (cluster.device == "cpu")
         python = cluster.op_latency * (_STEP_LATENCIES + parameters * each)

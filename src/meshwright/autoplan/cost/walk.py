@@ -13,7 +13,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from meshwright.autoplan.cost.cluster import Cluster
-from meshwright.autoplan.cost.meter import Meter, Shape, Work, dense_strides, is_dense, paged
+from meshwright.autoplan.cost.meter import Meter, OpCost, Shape, dense_strides, is_dense, paged
 from meshwright.capture.ir import Builtin, Graph, Node, Role, Sink, Source, Value
 from meshwright.capture.printer import bytes_moved, op_label
 from meshwright.compiler.codegen.lower import Lowering
@@ -21,7 +21,7 @@ from meshwright.compiler.driver import Partitioned
 from meshwright.compiler.pipeline.timing import When
 from meshwright.layout.mesh import Grid
 from meshwright.layout.placement import Split
-from meshwright.layout.reshard import Move, Step
+from meshwright.layout.reshard import Move, ReshardStep
 from meshwright.schedule.actions import Action, Kind
 
 SHARED = -1
@@ -42,7 +42,7 @@ def mark_parts(step: Partitioned, part_of: Callable[[Node], int]) -> None:
         node.position = part * len(_KINDS) + _KINDS.index(kind)
 
 
-class Transfer(NamedTuple):
+class TransferCost(NamedTuple):
     label: str
     size: int
     seconds: float
@@ -58,7 +58,7 @@ class Event(NamedTuple):
     seconds: float
     peak: int
     level: int
-    starts: Transfer | None = None
+    starts: TransferCost | None = None
     waits: Value | None = None
 
 
@@ -70,7 +70,7 @@ class Holdings(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Memory:
+class _Allocation:
     size: int
     part: int
     is_flowing: bool
@@ -84,17 +84,17 @@ class Walk:
         self.program, self.rank, self.cluster, self.meter = program, rank, cluster, meter
         self.lowering = Lowering(program, rank, grid.coordinate(rank))
         self.events: list[Event] = []
-        self.works: dict[Node, tuple[Work, ...]] = {}
+        self.works: dict[Node, tuple[OpCost, ...]] = {}
         self.after: dict[tuple[Kind, int], Holdings] = {}
         """At the end of each kind of work on each microbatch."""
         self.shared_levels: list[int] = []
         self.shared_peak = self.level = 0
         self._held = Holdings(Counter(), Counter())
-        self._memories: dict[Value, list[_Memory]] = {
+        self._memories: dict[Value, list[_Allocation]] = {
             value: [] for value in program.inputs.values()
         }
         self._strides = {value: dense_strides(self._shape(value)) for value in self._memories}
-        self._arriving: dict[Value, list[_Memory]] = {}
+        self._arriving: dict[Value, list[_Allocation]] = {}
         self._last_use: dict[Value, Node | None] = {
             value: node for node in program.nodes for value in (*node.made, *node.operands)
         }
@@ -166,22 +166,22 @@ class Walk:
     def _is_dense(self, value: Value) -> bool:
         return is_dense(self._shape(value), self._strides[value])
 
-    def _allocate(self, size: int, node: Node) -> _Memory:
-        memory = _Memory(size, node.position // len(_KINDS), node.microbatch is not None)
+    def _allocate(self, size: int, node: Node) -> _Allocation:
+        memory = _Allocation(size, node.position // len(_KINDS), node.microbatch is not None)
         self._count(memory, size)
         return memory
 
-    def _count(self, memory: _Memory, change: int) -> None:
+    def _count(self, memory: _Allocation, change: int) -> None:
         self.level += change
         self._held.total[memory.part] += change
         self._held.flowing[memory.part] += change * memory.is_flowing
 
-    def _hold(self, value: Value, memories: list[_Memory]) -> None:
+    def _hold(self, value: Value, memories: list[_Allocation]) -> None:
         self._memories[value] = memories
         for memory in memories:
             memory.users += 1
 
-    def _release(self, memories: list[_Memory]) -> None:
+    def _release(self, memories: list[_Allocation]) -> None:
         for memory in memories:
             memory.users -= 1
             if not memory.users:
@@ -201,9 +201,9 @@ class Walk:
                 self._hold(value, self._memories[node.operands[shares]])
         return sum(work.seconds(self.cluster) for work in metered.works), metered.peak
 
-    def _start(self, node: Node) -> tuple[float, int, Transfer]:
+    def _start(self, node: Node) -> tuple[float, int, TransferCost]:
         """Returns the time and the memory that packing takes, and the transfer itself."""
-        steps: list[Step] = node.detail
+        steps: list[ReshardStep] = node.detail
         first, ticket, cluster = steps[0], node.made[0], self.cluster
         reduces = first.move in (Move.ALL_REDUCE, Move.REDUCE_SCATTER)
         widening = 2 if reduces and ticket.dtype.itemsize == 2 else 1  # sums travel as fp32
@@ -230,7 +230,7 @@ class Walk:
         self._arriving[ticket] = results
         self._hold(ticket, [*results, *held, self._allocate(packed, node)] if reads_on else results)
         fresh = sum(paged(memory.size) for memory in results if results is not held) + paged(packed)
-        seconds = Work("copy_", 2 * copied + 1, paged=fresh).seconds(cluster)
+        seconds = OpCost("copy_", 2 * copied + 1, paged=fresh).seconds(cluster)
         extra = sum(memory.size for memory in results if results is not held) + packed
         return (
             seconds + (len(steps) - 1) * cluster.op_latency,
@@ -238,7 +238,7 @@ class Walk:
             self._transfer(node, widening),
         )
 
-    def _transfer(self, node: Node, widening: int) -> Transfer:
+    def _transfer(self, node: Node, widening: int) -> TransferCost:
         step, cluster = node.detail[0], self.cluster
         size = bytes_moved(node, self.rank) * widening
         channel: Grid | str
@@ -256,7 +256,7 @@ class Walk:
             label, channel = "send[pp]", (step.source if not node.operands else step.target).grid
             ranks, hosts = 2, hosts_between(step.source.grid, step.target.grid, cluster.per_host)
         seconds = cluster.transfer_seconds(step.move, size, ranks, hosts)
-        return Transfer(label, size, seconds, channel, node.made[0], node.op)
+        return TransferCost(label, size, seconds, channel, node.made[0], node.op)
 
     def _finish(self, node: Node) -> None:
         results = self._arriving.pop(node.operands[0])
@@ -265,7 +265,7 @@ class Walk:
             self._hold(value, [results[index]] if len(results) == len(node.made) else results)
 
 
-def _moves_blocks(step: Step) -> bool:
+def _moves_blocks(step: ReshardStep) -> bool:
     """Whether each rank's piece is one block of memory, which needs no packing."""
     if step.axis is None:
         return True
@@ -281,7 +281,7 @@ def _moves_blocks(step: Step) -> bool:
 def hosts_along(grid: Grid, axis: int, per_host: int, devices: int) -> int:
     """The most hosts that one group of an axis spans. A lone grid is repeated over `devices`."""
     lines = [grid.line(rank, axis) for rank in grid.ranks if not grid.coordinate(rank)[axis]]
-    shifts = {0} if grid.home else {at % per_host for at in range(0, devices, len(grid.ranks))}
+    shifts = {0} if grid.parent else {at % per_host for at in range(0, devices, len(grid.ranks))}
     return max(len({(at + rank) // per_host for rank in line}) for line in lines for at in shifts)
 
 

@@ -44,7 +44,7 @@ def html_report(planned: Planned, title: str, work: str, count: int) -> str:
     }
     traffic = [
         (label, f"{each.calls:,}", size_text(each.size), time_text(each.seconds))
-        for label, each in sorted(prediction.talkiest.traffic.items(), key=lambda p: -p[1].size)
+        for label, each in sorted(prediction.most_traffic.traffic.items(), key=lambda p: -p[1].size)
     ]
     tiles = (f"<div>{_tag('dt', name)}{_tag('dd', text)}</div>" for name, text in figures.items())
     passing = fullest.peak - fullest.resident

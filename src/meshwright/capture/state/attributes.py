@@ -11,7 +11,7 @@ from torch import nn
 from meshwright import _torch
 from meshwright.capture.state import places
 from meshwright.capture.state.journal import Journal
-from meshwright.capture.state.native import Kind, classes_of, is_native, kind_of
+from meshwright.capture.state.native import ObjectKind, classes_of, is_native, kind_of
 from meshwright.capture.state.places import ABSENT
 
 _C_METHODS = (
@@ -34,7 +34,7 @@ def look_up(journal: Journal, holder: Any, name: str, reads: bool = True) -> Fou
     holder = journal.stand_ins.original(holder)
     kind: Any = type(holder)
     is_old = journal.is_old(holder)
-    if kind_of(holder) is Kind.CONSTANT:
+    if kind_of(holder) is ObjectKind.CONSTANT:
         return Found([], False)
     if is_old and not is_native(kind):
         journal.place((id(holder), type), places.class_of, holder)
@@ -47,7 +47,7 @@ def look_up(journal: Journal, holder: Any, name: str, reads: bool = True) -> Fou
         if own or name == "__dict__":
             is_exact = bool(own) and not _is_descriptor(own[0])
             return Found([*own, holder] if own else everything(journal, holder), is_exact)
-    elif type(first) is types.MemberDescriptorType and kind_of(holder) is Kind.INSTANCE:
+    elif type(first) is types.MemberDescriptorType and kind_of(holder) is ObjectKind.INSTANCE:
         if name != "__dict__":
             get = places.member(holder, first).get
             return Found([journal.member(holder, first, reads) if is_old else get()], True)
@@ -60,7 +60,7 @@ def look_up(journal: Journal, holder: Any, name: str, reads: bool = True) -> Fou
     if isinstance(first, (*_C_METHODS, types.MemberDescriptorType)):
         journal.note_method(holder, name)
         return Found([holder], False)
-    if inherited and kind_of(holder) in (Kind.TENSOR, Kind.OPAQUE):
+    if inherited and kind_of(holder) in (ObjectKind.TENSOR, ObjectKind.OPAQUE):
         journal.note_method(holder, name)
         return Found([*inherited, holder], False)
     return Found(inherited, bool(inherited) and not _is_descriptor(first) and not _intercepts(kind))

@@ -22,7 +22,7 @@ class Scope(Enum):
     IMPORT = "import"
 
 
-class Step(NamedTuple):
+class Accessor(NamedTuple):
     key: Any
     is_item: bool = False
     is_variable: bool = False
@@ -32,12 +32,12 @@ class Step(NamedTuple):
 class Chain(NamedTuple):
     scope: Scope | None
     root: str
-    steps: tuple[Step, ...] = ()
+    steps: tuple[Accessor, ...] = ()
     stores: bool = False
     """Its last place is written, not read."""
 
 
-ANY = Step("*")
+ANY = Accessor("*")
 """An attribute whose name is computed."""
 
 _REFLECTION = """
@@ -138,13 +138,13 @@ def _chains(match: re.Match[str], tokens: list[_Token], stale: set[str]) -> Iter
         module = "." * (first.value or 0) + others[1].value
         yield Chain(Scope.IMPORT, module)
         for token in others[2::2]:
-            yield Chain(Scope.IMPORT, module, (Step(token.value),))
+            yield Chain(Scope.IMPORT, module, (Accessor(token.value),))
         for token in others[3::2]:
             yield from _assignment(token)
     elif first.letter == "w":
         yield from _assignment(first)
     else:
-        step = Step(first.value) if first.letter in "als" else ANY
+        step = Accessor(first.value) if first.letter in "als" else ANY
         yield Chain(None, "", (step,), stores=first.letter == "s")
 
 
@@ -153,22 +153,22 @@ def _assignment(token: _Token) -> Iterator[Chain]:
         yield Chain(token.scope, token.value, stores=True)
 
 
-def _key(token: _Token, stale: set[str], is_item: bool = False) -> Step | None:
+def _key(token: _Token, stale: set[str], is_item: bool = False) -> Accessor | None:
     if token.letter == "c":
-        return Step(token.value, is_item)
+        return Accessor(token.value, is_item)
     is_known = token.scope is not Scope.GLOBAL and token.value not in stale
-    return Step(token.value, is_item, is_variable=True) if is_known else None
+    return Accessor(token.value, is_item, is_variable=True) if is_known else None
 
 
 def _chain(
-    tokens: list[_Token], stale: set[str], last: Step | None = None, stores: bool = False
+    tokens: list[_Token], stale: set[str], last: Accessor | None = None, stores: bool = False
 ) -> Iterator[Chain]:
-    root, steps = tokens[0], list[Step]()
+    root, steps = tokens[0], list[Accessor]()
     for token in tokens[1:]:
         if token.letter in "as":
-            steps.append(Step(token.value))
+            steps.append(Accessor(token.value))
         elif token.letter in "vc":
-            steps.append(_key(token, stale, is_item=True) or Step(ANY.key, is_item=True))
+            steps.append(_key(token, stale, is_item=True) or Accessor(ANY.key, is_item=True))
             yield from [Chain(token.scope, token.value)] * (token.letter == "v")
     steps += [last] if last else []
     stores = stores or tokens[-1].letter in "sj"

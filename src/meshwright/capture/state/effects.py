@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from meshwright import _torch
 from meshwright.capture.state.guards import Guards, Rebound
 from meshwright.capture.state.journal import Journal, Reason
-from meshwright.capture.state.native import SCALARS, Kind, kind_of
+from meshwright.capture.state.native import SCALARS, ObjectKind, kind_of
 from meshwright.capture.state.places import Holds, Place
 from meshwright.errors import CaptureError
 
@@ -99,7 +99,7 @@ class Effects:
                 place.put(place.before)
         for function in self._journal.old.values() if self._changed else ():
             # A cache of bounded size cannot be put back, and must not hand out stand-ins.
-            if kind_of(function) is Kind.CACHE and _holds_fakes(self._journal, function):
+            if kind_of(function) is ObjectKind.CACHE and _holds_fakes(self._journal, function):
                 function.cache_clear()
         self._changed = []
 
@@ -168,7 +168,10 @@ def _reachable(journal: Journal, roots: list[Any]) -> Iterator[tuple[Any, Any]]:
         seen[id(value)] = value
         yield value, holder
         is_globals = type(value) is dict and "__builtins__" in value
-        if kind_of(value) not in (Kind.TENSOR, Kind.CONSTANT, Kind.CLASS) and not is_globals:
+        if (
+            kind_of(value) not in (ObjectKind.TENSOR, ObjectKind.CONSTANT, ObjectKind.CLASS)
+            and not is_globals
+        ):
             inside = gc.get_referents(value)
             waiting += [(each, value) for each in inside if not journal.is_old(each)]
 

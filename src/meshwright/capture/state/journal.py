@@ -20,7 +20,7 @@ from meshwright import _torch
 from meshwright.capture.state import places
 from meshwright.capture.state.native import (
     SCALAR_TYPES,
-    Kind,
+    ObjectKind,
     classes_of,
     is_native,
     is_pure,
@@ -76,7 +76,7 @@ class Journal:
             if type(value) in SCALAR_TYPES or value is ABSENT:
                 continue
             self.old[id(value)] = value
-            if kind_of(value) is Kind.TENSOR:
+            if kind_of(value) is ObjectKind.TENSOR:
                 self.holders[id(value)] += 1
                 self.place((id(value), places.metadata), _metadata_place, value)
 
@@ -111,16 +111,16 @@ class Journal:
         """
         value = self.stand_ins.original(value)
         kind = kind_of(value)
-        if kind is Kind.BUILTIN:
+        if kind is ObjectKind.BUILTIN:
             return self._use_builtin(value)
-        if kind is Kind.CONSTANT or not self.is_old(value):
+        if kind is ObjectKind.CONSTANT or not self.is_old(value):
             return []
         if id(value) not in self._inside:
             self._inside[id(value)] = []
             found = {id(each): each for held in self._open(value, kind) for each in self.use(held)}
-            if kind is not Kind.CLASS and not is_native(type(value)):
+            if kind is not ObjectKind.CLASS and not is_native(type(value)):
                 self.use(self.place((id(value), type), places.class_of, value))
-            has_attributes = kind is not Kind.FUNCTION or vars(value)
+            has_attributes = kind is not ObjectKind.FUNCTION or vars(value)
             if has_attributes and type(value) not in (dict, list, set, tuple):
                 found[id(value)] = value
             self._inside[id(value)] = list(found.values())
@@ -148,34 +148,36 @@ class Journal:
                 self.reads_values = True
                 self.make_volatile("it reads the values in a tensor")
 
-    def _open(self, value: Any, kind: Kind) -> list[Any]:
+    def _open(self, value: Any, kind: ObjectKind) -> list[Any]:
         """Note the places of an old object, and return what it holds."""
-        if kind is Kind.CLASS:
+        if kind is ObjectKind.CLASS:
             if is_native(value) and not is_pure(value):
                 self.make_volatile(f"it uses {value.__name__}")
             owners = [owner for owner, is_sealed in classes_of(value) if not is_sealed]
             return [each for owner in owners for each in self.open_many(owner, places.operators)]
         elif isinstance(value, types.SimpleNamespace):  # C prints and compares all that it holds
             return self.open_many(vars(value), places.contents)
-        elif kind is Kind.FUNCTION:
+        elif kind is ObjectKind.FUNCTION:
             self.functions.setdefault(value.__code__, []).append(value)
             return [self.member(value, field) for field in _FUNCTION_FIELDS]
-        elif kind is Kind.CONTAINER:
+        elif kind is ObjectKind.CONTAINER:
             return self.open_many(value, places.contents)
-        elif kind is Kind.CACHE:
+        elif kind is ObjectKind.CACHE:
             return self.open_many(value, places.cached_results)
-        elif kind is Kind.CONTEXT_VARIABLE:
+        elif kind is ObjectKind.CONTEXT_VARIABLE:
             return [self.place(id(value), places.context_variable, value)]
-        elif kind in (Kind.WRAPPER, Kind.WEAK):
-            held = gc.get_referents(value) if kind is Kind.WRAPPER else [value()]
+        elif kind in (ObjectKind.WRAPPER, ObjectKind.WEAK):
+            held = gc.get_referents(value) if kind is ObjectKind.WRAPPER else [value()]
             held = [self.stand_ins.original(each) for each in held if each is not type(value)]
             self.add_old(held)
             return held
-        elif kind in (Kind.ARRAY, Kind.BUFFER):
-            if (value if kind is Kind.ARRAY else memoryview(value)).nbytes <= _MOST_BYTES:
-                return self.open_many(value, places.array if kind is Kind.ARRAY else places.buffer)
+        elif kind in (ObjectKind.ARRAY, ObjectKind.BUFFER):
+            if (value if kind is ObjectKind.ARRAY else memoryview(value)).nbytes <= _MOST_BYTES:
+                return self.open_many(
+                    value, places.array if kind is ObjectKind.ARRAY else places.buffer
+                )
             self.make_volatile("it reads a very large array")
-        elif kind is Kind.OPAQUE:
+        elif kind is ObjectKind.OPAQUE:
             self._open_opaque(value)
         return []
 

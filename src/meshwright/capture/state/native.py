@@ -36,7 +36,7 @@ _IMPURE_NAMES = frozenset(_IMPURE.split())
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
-class Kind(Enum):
+class ObjectKind(Enum):
     CONSTANT = auto()
     """Nothing in it can change."""
     INSTANCE = auto()
@@ -57,23 +57,29 @@ class Kind(Enum):
 
 
 _VIEWS: tuple[type, ...] = tuple(type(view({})) for view in (dict.keys, dict.values, dict.items))
-_KINDS: dict[Kind, tuple[Any, ...]] = {
-    Kind.TENSOR: (Tensor,),
-    Kind.CLASS: (type,),
-    Kind.FUNCTION: (types.FunctionType,),
-    Kind.BUILTIN: (types.BuiltinFunctionType, types.MethodWrapperType),
-    Kind.CONTAINER: (dict, list, set, deque),
-    Kind.WRAPPER: (
+_KINDS: dict[ObjectKind, tuple[Any, ...]] = {
+    ObjectKind.TENSOR: (Tensor,),
+    ObjectKind.CLASS: (type,),
+    ObjectKind.FUNCTION: (types.FunctionType,),
+    ObjectKind.BUILTIN: (types.BuiltinFunctionType, types.MethodWrapperType),
+    ObjectKind.CONTAINER: (dict, list, set, deque),
+    ObjectKind.WRAPPER: (
         *(tuple, frozenset, slice, types.MethodType, functools.partial, property, staticmethod),
         *(classmethod, types.MappingProxyType, *_VIEWS),
     ),
-    Kind.CACHE: (type(functools.cache(len)),),
-    Kind.WEAK: (weakref.ref,),
-    Kind.CONTEXT_VARIABLE: (ContextVar,),
-    Kind.ARRAY: (numpy.ndarray,),
-    Kind.BUFFER: (bytearray, memoryview, array.array, mmap.mmap),
-    Kind.INSTANCE: (types.ModuleType, types.SimpleNamespace, threading.local),
-    Kind.OPAQUE: (torch.Generator, types.CellType, *weakref.ProxyTypes, attrgetter, methodcaller),
+    ObjectKind.CACHE: (type(functools.cache(len)),),
+    ObjectKind.WEAK: (weakref.ref,),
+    ObjectKind.CONTEXT_VARIABLE: (ContextVar,),
+    ObjectKind.ARRAY: (numpy.ndarray,),
+    ObjectKind.BUFFER: (bytearray, memoryview, array.array, mmap.mmap),
+    ObjectKind.INSTANCE: (types.ModuleType, types.SimpleNamespace, threading.local),
+    ObjectKind.OPAQUE: (
+        torch.Generator,
+        types.CellType,
+        *weakref.ProxyTypes,
+        attrgetter,
+        methodcaller,
+    ),
 }
 
 
@@ -89,22 +95,22 @@ def classes_of(kind: Any) -> list[tuple[type, bool]]:
     return [(each, is_native(each) or is_torchs(each.__module__)) for each in kind.__mro__]
 
 
-def kind_of(value: Any) -> Kind:
+def kind_of(value: Any) -> ObjectKind:
     """What sort of state an object has."""
     return _kind_of_instances(type(value))  # type: ignore[arg-type]
 
 
 @functools.lru_cache(maxsize=8192)
-def _kind_of_instances(kind: type) -> Kind:
+def _kind_of_instances(kind: type) -> ObjectKind:
     for found, bases in _KINDS.items():
         if issubclass(kind, bases):
             return found
     if is_machinery(kind.__module__) or kind in (torch.SymInt, torch.SymFloat, torch.SymBool):
-        return Kind.CONSTANT
+        return ObjectKind.CONSTANT
     base = next(filter(is_native, kind.__mro__))
     if not is_pure(base) or hasattr(base, "__next__"):
-        return Kind.OPAQUE
-    return Kind.CONSTANT if base is kind else Kind.INSTANCE
+        return ObjectKind.OPAQUE
+    return ObjectKind.CONSTANT if base is kind else ObjectKind.INSTANCE
 
 
 def is_pure(function: Any) -> bool:

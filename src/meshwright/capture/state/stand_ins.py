@@ -15,7 +15,7 @@ from typing import Any
 from torch import Tensor
 
 from meshwright import _torch
-from meshwright.capture.state.native import Kind, kind_of
+from meshwright.capture.state.native import ObjectKind, kind_of
 from meshwright.capture.state.places import Holds, Place
 from meshwright.errors import CaptureError
 
@@ -71,7 +71,7 @@ class StandIns:
             raise CaptureError(f"planning would advance a {type(value).__name__} for good")
 
     def _swapped(self, value: Any) -> Any:
-        if self.purpose is not Purpose.PLAN or kind_of(value) is not Kind.OPAQUE:
+        if self.purpose is not Purpose.PLAN or kind_of(value) is not ObjectKind.OPAQUE:
             return _swapped(value, self._of)
         if id(value) not in self._spares and (spare := _spare(value)) is not None:
             self._spares[id(value)], self._originals[id(spare)] = spare, value

@@ -18,9 +18,16 @@ from typing import Any, Protocol
 from meshwright import _torch
 from meshwright.capture.state import places
 from meshwright.capture.state.attributes import everything, look_up
-from meshwright.capture.state.bytecode import ANY, REFLECTIVE, Chain, Scope, Step, chains_by_line
+from meshwright.capture.state.bytecode import (
+    ANY,
+    REFLECTIVE,
+    Accessor,
+    Chain,
+    Scope,
+    chains_by_line,
+)
 from meshwright.capture.state.journal import Journal
-from meshwright.capture.state.native import SCALAR_TYPES, Kind, is_machinery, kind_of
+from meshwright.capture.state.native import SCALAR_TYPES, ObjectKind, is_machinery, kind_of
 from meshwright.capture.state.places import ABSENT, Line
 from meshwright.errors import CaptureError
 
@@ -265,7 +272,7 @@ class _Frame:
             self._waiting += found if reads else ()
             for value in found if reads else ():
                 journal.use(value)
-        elif kind_of(holder) is Kind.INSTANCE and not _is_library(holder):
+        elif kind_of(holder) is ObjectKind.INSTANCE and not _is_library(holder):
             # What this finds is not searched in the same way, or the search would never end.
             for value in everything(journal, holder):
                 for inner in journal.use(value):
@@ -283,17 +290,17 @@ def _is_library(holder: Any) -> bool:
     return name.partition(".")[0] in (*sys.stdlib_module_names, "torch", "numpy")
 
 
-def _resolved(step: Step, variables: dict[str, Any]) -> Step:
+def _resolved(step: Accessor, variables: dict[str, Any]) -> Accessor:
     key = variables.get(step.key, ABSENT) if step.is_variable else step.key
     is_plain = type(key) in (str, int) if step.is_item else type(key) is str
-    return Step(key if is_plain else ANY.key, step.is_item)
+    return Accessor(key if is_plain else ANY.key, step.is_item)
 
 
 def _inside_new(journal: Journal, value: Any) -> Iterable[Any]:
     """The objects in one that the step has made. Some may be old."""
     kind = kind_of(value)
-    if kind is Kind.TENSOR:  # `detach` of a tensor from outside is real too
+    if kind is ObjectKind.TENSOR:  # `detach` of a tensor from outside is real too
         journal.add_old([] if isinstance(value, _torch.FakeTensor) else [value])
         return [value] if journal.is_old(value) else ()
-    is_open = kind in (Kind.CONTAINER, Kind.WRAPPER, Kind.INSTANCE)
+    is_open = kind in (ObjectKind.CONTAINER, ObjectKind.WRAPPER, ObjectKind.INSTANCE)
     return gc.get_referents(value) if is_open else ()

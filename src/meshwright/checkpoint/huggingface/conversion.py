@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from meshwright import _torch
-from meshwright.checkpoint.stored import Source, Stored, read, whole
-from meshwright.checkpoint.tensor_file import Entry
+from meshwright.checkpoint.stored import Readable, Stored, read, whole
+from meshwright.checkpoint.tensor_file import FileTensor
 from meshwright.comm.blocks import Block
 from meshwright.errors import CheckpointError
 from meshwright.layout.indices import IndexSet, Region
@@ -27,8 +27,8 @@ def is_transformers_model(model: Any) -> bool:
 
 
 def sources_for(
-    model: Any, entries: dict[str, Entry], names: Container[str]
-) -> tuple[dict[str, Source], list[str]]:
+    model: Any, entries: dict[str, FileTensor], names: Container[str]
+) -> tuple[dict[str, Readable], list[str]]:
     """Where the values for `names` come from, and the keys that nothing takes."""
     stored = {key: Stored.of(entry) for key, entry in entries.items()}
     if not is_transformers_model(model):
@@ -46,8 +46,8 @@ def sources_for(
         prefix = f"{model.base_model_prefix}."
         return next((n for n in (key, key.removeprefix(prefix), prefix + key) if n in names), None)
 
-    sources: dict[str, Source] = {}
-    groups: dict[str, _Group] = {}
+    sources: dict[str, Readable] = {}
+    groups: dict[str, _ConverterInputs] = {}
     unused = []
     for key in sorted(stored, key=loading.dot_natural_key):
         renamed, pattern = loading.rename_source_key(key, renamings, converters)
@@ -59,7 +59,7 @@ def sources_for(
         elif pattern is None:
             sources[name] = stored[key]
         else:
-            group = groups.setdefault(name, _Group(model, name, by_pattern[pattern], []))
+            group = groups.setdefault(name, _ConverterInputs(model, name, by_pattern[pattern], []))
             group.inputs.append((key, pattern, stored[key]))
     # The targets of one group are neighbours in the model, so one result is enough to keep.
     convert = lru_cache(maxsize=1)(lambda group: group.convert(read))
@@ -69,7 +69,7 @@ def sources_for(
 
 
 @dataclass(eq=False)
-class _Group:
+class _ConverterInputs:
     """Stored tensors that a converter makes into one or more parameters."""
 
     model: Any
@@ -84,7 +84,9 @@ class _Group:
         results = converter.convert(self.name, model=self.model, config=self.model.config)
         return {name: x[0] if isinstance(x, list) else x for name, x in results.items()}
 
-    def sources(self, convert: Callable[[_Group], dict[str, Tensor]]) -> dict[str, Source]:
+    def sources(
+        self, convert: Callable[[_ConverterInputs], dict[str, Tensor]]
+    ) -> dict[str, Readable]:
         try:
             return {name: joined.stored for name, joined in self.convert(_Joinable).items()}
         except Exception:

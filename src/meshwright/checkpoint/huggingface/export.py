@@ -142,8 +142,8 @@ class _Export:
         if len(files) == 1:
             return {hub.WEIGHTS: files[0]}
         names = [f"model-{i + 1:05d}-of-{len(files):05d}.safetensors" for i in range(len(files))]
-        homes = {key: name for name, file in zip(names, files) for _, got in file for key in got}
-        index = {"metadata": {"total_size": sum(sizes)}, "weight_map": homes}
+        file_of = {key: name for name, file in zip(names, files) for _, got in file for key in got}
+        index = {"metadata": {"total_size": sum(sizes)}, "weight_map": file_of}
         self.texts[hub.INDEX] = json.dumps(index, indent=2) + "\n"
         return dict(zip(names, files))
 

@@ -5,14 +5,14 @@ from pathlib import Path
 from meshwright import limits
 from meshwright.checkpoint.huggingface import adapters
 from meshwright.checkpoint.huggingface.repository import Repository
-from meshwright.checkpoint.tensor_file import Entry, read_header
+from meshwright.checkpoint.tensor_file import FileTensor, read_header
 from meshwright.errors import CheckpointError
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
 
-def open_weights(repository: Repository) -> tuple[dict[str, Entry], bool]:
+def open_weights(repository: Repository) -> tuple[dict[str, FileTensor], bool]:
     """The stored tensors by key, and whether they are an adapter's. Downloads what is needed."""
     find = repository.find
     if path := find(WEIGHTS):
@@ -28,10 +28,10 @@ def open_weights(repository: Repository) -> tuple[dict[str, Entry], bool]:
     )
 
 
-def _read_indexed(index: Path, repository: Repository) -> dict[str, Entry]:
+def _read_indexed(index: Path, repository: Repository) -> dict[str, FileTensor]:
     try:
-        homes = limits.read_json(index)["weight_map"]
-        names = {name: Path(name) for name in homes.values()}
+        file_of = limits.read_json(index)["weight_map"]
+        names = {name: Path(name) for name in file_of.values()}
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise CheckpointError(f"{index} is damaged: {error}") from error
     headers = {}
@@ -41,7 +41,7 @@ def _read_indexed(index: Path, repository: Repository) -> dict[str, Entry]:
         if (path := repository.find(name)) is None:
             raise repository.lacks(name, f"{index.parent / name} is missing")
         headers[name] = read_header(path)
-    for key, name in homes.items():
+    for key, name in file_of.items():
         if key not in headers[name]:
             raise CheckpointError(f"{index.parent / name} lacks {key}, which the index promises")
-    return {key: headers[name][key] for key, name in homes.items()}
+    return {key: headers[name][key] for key, name in file_of.items()}

@@ -15,15 +15,15 @@ from meshwright.checkpoint.huggingface import adapters, generation, hub
 from meshwright.checkpoint.huggingface.conversion import is_transformers_model, sources_for
 from meshwright.checkpoint.huggingface.repository import Repository
 from meshwright.checkpoint.slots import Slot, listed, slots_of
-from meshwright.checkpoint.stored import Source, Stored, chunks, read
+from meshwright.checkpoint.stored import Readable, Stored, chunks, read
 from meshwright.checkpoint.team import Team
-from meshwright.checkpoint.tensor_file import Entry
+from meshwright.checkpoint.tensor_file import FileTensor
 from meshwright.errors import CheckpointError
 
 
 @dataclass
 class _Match:
-    sources: dict[Slot, Source]
+    sources: dict[Slot, Readable]
     remarks: list[str] = field(default_factory=list)
     generation_config: Any = None
 
@@ -57,7 +57,7 @@ def load_pretrained(
         warnings.warn(f"{source} {remark}", stacklevel=3)
 
 
-def _match_base(model: nn.Module, slots: list[Slot], entries: dict[str, Entry]) -> _Match:
+def _match_base(model: nn.Module, slots: list[Slot], entries: dict[str, FileTensor]) -> _Match:
     base = adapters.base_of(model)
     every_name = adapters.base_names(model, slots)
     named = {name: found for name, found in every_name.items() if found[0].is_persistent}
@@ -103,7 +103,7 @@ def _unless(model: Any, kind: str, names: Iterable[str]) -> list[str]:
     return [name for name in names if not any(re.search(pattern, name) for pattern in patterns)]
 
 
-def _check_tie(slot: Slot, first: Source, second: Source) -> None:
+def _check_tie(slot: Slot, first: Readable, second: Readable) -> None:
     for chunk in () if slot.region is None else chunks(slot.region, first.dtype):
         if not torch.equal(read(first, chunk), read(second, chunk).to(first.dtype)):
             raise CheckpointError(
@@ -111,7 +111,7 @@ def _check_tie(slot: Slot, first: Source, second: Source) -> None:
             )
 
 
-def _match_adapter(model: Any, slots: list[Slot], entries: dict[str, Entry]) -> _Match:
+def _match_adapter(model: Any, slots: list[Slot], entries: dict[str, FileTensor]) -> _Match:
     if not adapters.is_wrapped(model):
         raise CheckpointError("it holds an adapter, and the model is not wrapped by peft")
     for name, found in adapters.base_names(model, slots).items():
@@ -126,7 +126,7 @@ def _match_adapter(model: Any, slots: list[Slot], entries: dict[str, Entry]) -> 
     keys = {name: slot for slot in slots for name in slot.names} | keys
     if unknown := [key for key in entries if key not in keys]:
         raise CheckpointError(f"the adapter holds {listed(unknown)}, which the model lacks")
-    sources: dict[Slot, Source] = {keys[key]: Stored.of(entry) for key, entry in entries.items()}
+    sources: dict[Slot, Readable] = {keys[key]: Stored.of(entry) for key, entry in entries.items()}
     for slot in slots:
         if slot in sources:
             slot.check_fit(sources[slot])

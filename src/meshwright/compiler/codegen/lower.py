@@ -13,7 +13,7 @@ from meshwright.capture.ir import Builtin, Graph, Node, Value
 from meshwright.comm.blocks import Block
 from meshwright.comm.reshard import Mover, local_move
 from meshwright.layout.placement import Partial
-from meshwright.layout.reshard import Step
+from meshwright.layout.reshard import ReshardStep
 from meshwright.rules.call import on_contiguous, overriding
 from meshwright.rules.kernels import kernel_for, returns_one
 from meshwright.rules.pointwise import pointwise
@@ -139,7 +139,7 @@ class Lowering:
             and not any(reader.op in (Builtin.START, Builtin.SEND) for reader in earlier)
         )
 
-    def _row_blocks(self, step: Step) -> tuple[list[int], list[Block]]:
+    def _row_blocks(self, step: ReshardStep) -> tuple[list[int], list[Block]]:
         whole = step.target.region_at((*self.coordinate, 0))
         parts = range(step.source.grid.sizes[-1])
         blocks = [Block(step.source.region_at((*self.coordinate, part)), whole) for part in parts]

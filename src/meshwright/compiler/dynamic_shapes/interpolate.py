@@ -21,7 +21,7 @@ class UnlikeError(Exception):
     """The samples differ in more than their sizes, or a point is unlike them."""
 
 
-class Site:
+class SizePoint:
     """A point, and the layouts that have been worked out there."""
 
     def __init__(self, point: Point, powers: Sequence[Sequence[int]]) -> None:
@@ -29,7 +29,7 @@ class Site:
         self.layouts: dict[Hashable, Layout] = {}
 
 
-Formula = Callable[[Site], Any]
+Formula = Callable[[SizePoint], Any]
 
 
 def are_independent(points: Sequence[Point], powers: Sequence[Sequence[int]]) -> bool:
@@ -37,7 +37,7 @@ def are_independent(points: Sequence[Point], powers: Sequence[Sequence[int]]) ->
 
 
 def _matrix(points: Sequence[Point], powers: Sequence[Sequence[int]]) -> Any:
-    return sympy.Matrix([Site(point, powers).monomials for point in points])
+    return sympy.Matrix([SizePoint(point, powers).monomials for point in points])
 
 
 class Interpolation:
@@ -45,13 +45,13 @@ class Interpolation:
         matrix = _matrix(points[:-1], powers)
         self._divisor = int(matrix.det())
         self._adjugate = [list(map(int, row)) for row in matrix.adjugate().tolist()]
-        self._last = Site(points[-1], powers)
+        self._last = SizePoint(points[-1], powers)
         self._layouts: dict[Hashable, Formula] = {}
 
     def fit(self, samples: Sequence[Any]) -> Formula:
         first, kind = samples[0], type(samples[0])
         if all(same(sample, first) for sample in samples):
-            return lambda site: first
+            return lambda sizes: first
         if any(type(sample) is not kind for sample in samples):
             raise UnlikeError
         if kind is Layout:
@@ -62,20 +62,20 @@ class Interpolation:
             return self._cut(samples)
         if kind is dict and all(list(sample) == list(first) for sample in samples):
             values = self.fit([list(sample.values()) for sample in samples])
-            return lambda site: dict(zip(first, values(site)))
+            return lambda sizes: dict(zip(first, values(sizes)))
         if dataclasses.is_dataclass(first):
             fields = self.fit([_fields(sample) for sample in samples])
-            return lambda site: kind(*fields(site))
+            return lambda sizes: kind(*fields(sizes))
         if isinstance(first, list | tuple) and len(set(map(len, samples))) == 1:
             items, make = [self.fit(item) for item in zip(*samples)], getattr(kind, "_make", kind)
-            return lambda site: make([item(site) for item in items])
+            return lambda sizes: make([item(sizes) for item in items])
         raise UnlikeError
 
     def _integer(self, samples: Sequence[int]) -> Formula:
         weights = [sum(a * b for a, b in zip(row, samples)) for row in self._adjugate]
 
-        def evaluate(site: Site) -> int:
-            value, rest = divmod(sum(map(int.__mul__, weights, site.monomials)), self._divisor)
+        def evaluate(sizes: SizePoint) -> int:
+            value, rest = divmod(sum(map(int.__mul__, weights, sizes.monomials)), self._divisor)
             if rest:
                 raise UnlikeError
             return value
@@ -87,8 +87,8 @@ class Interpolation:
     def _cut(self, samples: Sequence[Cut]) -> Formula:
         fields = self.fit([_fields(sample) for sample in samples])
 
-        def evaluate(site: Site) -> Cut:
-            runs, repeat, parts = fields(site)
+        def evaluate(sizes: SizePoint) -> Cut:
+            runs, repeat, parts = fields(sizes)
             if repeat < 1 or any(length < 1 for _, length in runs):
                 raise UnlikeError
             return Cut.of(runs, parts, repeat)
@@ -99,10 +99,10 @@ class Interpolation:
         if samples not in self._layouts:
             fields = self.fit([(each.grid, each.shape, each.placements) for each in samples])
 
-            def evaluate(site: Site) -> Layout:
-                if evaluate not in site.layouts:
-                    site.layouts[evaluate] = Layout(*fields(site))
-                return site.layouts[evaluate]
+            def evaluate(sizes: SizePoint) -> Layout:
+                if evaluate not in sizes.layouts:
+                    sizes.layouts[evaluate] = Layout(*fields(sizes))
+                return sizes.layouts[evaluate]
 
             self._layouts[samples] = evaluate
         return self._layouts[samples]

@@ -17,9 +17,14 @@ from meshwright.capture.ir import Builtin, Graph, Node, Value
 from meshwright.capture.printer import op_label
 from meshwright.compiler.codegen.generate import Entry, generate, quickest
 from meshwright.compiler.codegen.lower import Instruction, Lowering
-from meshwright.compiler.dynamic_shapes.interpolate import Formula, Interpolation, Site, UnlikeError
+from meshwright.compiler.dynamic_shapes.interpolate import (
+    Formula,
+    Interpolation,
+    SizePoint,
+    UnlikeError,
+)
 from meshwright.rules.call import Operand, hashable, map_leaves
-from meshwright.rules.kernels import is_starved
+from meshwright.rules.kernels import has_empty_shard
 from meshwright.rules.signature import Window
 from meshwright.rules.solver import confirm
 
@@ -57,10 +62,10 @@ class Resizable:
             inputs, graphs[0].nodes, outputs, lambda n: self._variable(twins[n]) or lower(n)
         )
 
-    def at(self, site: Site) -> Function:
+    def at(self, sizes: SizePoint) -> Function:
         entries: list[Any] = []
         for node, formula, form, _ in self._variables.values():
-            instruction = self._lowering.lower(_resized(node, formula(site)), in_place=False)
+            instruction = self._lowering.lower(_resized(node, formula(sizes)), in_place=False)
             if _form(instruction) != form:
                 raise UnlikeError
             entries += _constants(instruction)
@@ -133,7 +138,7 @@ def _ignores_sizes(twins: Sequence[Node], coordinate: tuple[int, ...]) -> bool:
     signature = decision.signature
     slots = (s for dims in (*signature.operands, *signature.results) for dim in dims for s in dim)
     at = (*coordinate, twins[0].microbatch or 0)
-    is_full = not is_starved(decision, [layout.region_at(at) for layout in decision.operands])
+    is_full = not has_empty_shard(decision, [layout.region_at(at) for layout in decision.operands])
     others = {hashable(*map_leaves(Value, type, node.args, node.kwargs)) for node in twins}
     is_plain = signature.local is None and not any(isinstance(slot, Window) for slot in slots)
     return is_plain and is_full and len(others) == 1

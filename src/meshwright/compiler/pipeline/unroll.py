@@ -16,7 +16,7 @@ from meshwright.compiler.pipeline.timing import Timing, When
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import MICROBATCH_AXIS, Grid
 from meshwright.layout.placement import Split
-from meshwright.layout.reshard import Move, Step
+from meshwright.layout.reshard import Move, ReshardStep
 from meshwright.schedule.actions import Action, Receive, Schedule, Send
 from meshwright.schedule.simulator import Costs
 from meshwright.schedule.transfers import place_transfers
@@ -189,7 +189,10 @@ class _Unroller:
             Builtin.SEND, (), {}, [], Role.FORWARD, "", self.timing.stage[value]
         )
         ticket = Value((), value.dtype, value.device)
-        fields = {"detail": [Step(Move.EXCHANGE, ends[0], ends[1])], "microbatch": microbatch}
+        fields = {
+            "detail": [ReshardStep(Move.EXCHANGE, ends[0], ends[1])],
+            "microbatch": microbatch,
+        }
         if self.here == source:
             sent = self._get(value, microbatch)
             self.program.nodes.append(maker.serving(Builtin.SEND, [sent], [ticket], **fields))

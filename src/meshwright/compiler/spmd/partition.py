@@ -19,7 +19,7 @@ from meshwright.errors import InexactError
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import MICROBATCH_AXIS
 from meshwright.layout.placement import REPLICATE, SUM, Partial, Split
-from meshwright.layout.reshard import Move, Step, plan_reshard
+from meshwright.layout.reshard import Move, ReshardStep, plan_reshard
 from meshwright.tensor.whole import warn_gathered
 
 
@@ -161,7 +161,7 @@ class _Partition:
             self.versions[key] = node.made[0]
         return self.versions[key]
 
-    def _steps(self, source: Layout, target: Layout) -> tuple[Step, ...]:
+    def _steps(self, source: Layout, target: Layout) -> tuple[ReshardStep, ...]:
         """The step in time stands alone: a slice first, as it shrinks all that follows."""
         before, after = source.on(MICROBATCH_AXIS), target.on(MICROBATCH_AXIS)
         if before == after:
@@ -175,7 +175,7 @@ class _Partition:
         )
         return plan_reshard(source, middle) + plan_reshard(middle, target)
 
-    def _take(self, value: Value, step: Step, user: Node, may_join: bool) -> Value:
+    def _take(self, value: Value, step: ReshardStep, user: Node, may_join: bool) -> Value:
         result = value.twin(layout=step.target)
         names = step.source.grid.names
         in_time = step.axis is not None and names[step.axis] == MICROBATCH_AXIS

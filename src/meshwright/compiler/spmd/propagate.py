@@ -15,7 +15,7 @@ from meshwright.capture.ir import Graph, Node, Role, Sink, Source, Value
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import DATA_AXIS, MICROBATCH_AXIS, TENSOR_AXIS, Grid
 from meshwright.layout.placement import REPLICATE, Partial, Split
-from meshwright.rules.call import Call, Operand, Result, hashable, map_leaves
+from meshwright.rules.call import OpCall, Operand, Result, hashable, map_leaves
 from meshwright.rules.constraint import lay_out_like
 from meshwright.rules.solver import Decision, decide
 from meshwright.rules.table import rule_cache
@@ -133,12 +133,12 @@ def _summed(layout: Layout, axis: str) -> Layout:
     return layout.placing(axis, REPLICATE) if is_partial else layout
 
 
-def call_of(node: Node, layouts: Sequence[Layout]) -> Call:
+def call_of(node: Node, layouts: Sequence[Layout]) -> OpCall:
     remaining = iter(layouts)
     args, kwargs = map_leaves(
         Value, lambda v: Operand(next(remaining), v.dtype, v.is_weight), node.args, node.kwargs
     )
-    return Call(
+    return OpCall(
         node.op, args, kwargs, [Result(v.shape, v.dtype) if v else None for v in node.results]
     )
 

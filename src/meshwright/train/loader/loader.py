@@ -62,7 +62,7 @@ def shard_loader(loader: Iterable[Any], mesh: Mesh) -> Iterable[Any]:
     return _ShardedLoader(loader, grid, mesh)
 
 
-class _Request(NamedTuple):
+class _BatchOrder(NamedTuple):
     key: str
     """Seeds the batch's noise. The same on every rank."""
     indices: list[int]
@@ -83,7 +83,7 @@ class _Fetcher(Dataset[Any]):
         if self.worker_init_fn is not None:
             self.worker_init_fn(worker)
 
-    def __getitem__(self, request: _Request) -> Any:
+    def __getitem__(self, request: _BatchOrder) -> Any:
         """The whole batch; or this rank's rows stacked, or packed as bytes, or None if neither."""
         key, indices, own = request
         # A rank with no rows loads one all the same, to learn the batch's form.
@@ -116,10 +116,10 @@ class _Requests:
     def __init__(self, loader: DataLoader[Any], grid: Grid) -> None:
         self.loader, self.grid, self.epoch = loader, grid, 0
         self.loads_all = grid.size(DATA_AXIS) == 1
-        self.pending: deque[_Request] = deque()
+        self.pending: deque[_BatchOrder] = deque()
         """Those that are being served, oldest first."""
 
-    def __iter__(self) -> Iterator[_Request]:
+    def __iter__(self) -> Iterator[_BatchOrder]:
         self.pending.clear()
         # Drawing a seed would change what the sampler and the model draw. The DataLoader has just
         # drawn one, which makes this state new, unless its workers persist.
@@ -131,7 +131,7 @@ class _Requests:
             proposed = f"{self.epoch} {now} {number}", [int(index) for index in drawn]
             key, indices = world.group(self.grid.ranks).all_gather_json(proposed)[0]
             own = _rows(self.grid, [len(indices)]).region(world.rank())[0].tolist()
-            self.pending.append(_Request(key, indices, None if self.loads_all else own))
+            self.pending.append(_BatchOrder(key, indices, None if self.loads_all else own))
             yield self.pending[-1]
 
 
@@ -184,7 +184,7 @@ class _ShardedLoader:
                     torch.rand((), device="cpu")  # so that a loader with the same order differs
             yield batch
 
-    def _join(self, served: Any, request: _Request) -> Any:
+    def _join(self, served: Any, request: _BatchOrder) -> Any:
         """The global batch, from each rank's rows."""
         grid = self._grid
         form: Any = len(served) if isinstance(served, bytes) else None
@@ -201,7 +201,7 @@ class _ShardedLoader:
                 return self._cut(self._fetcher.collate(request.key, examples), request)
         return self._cut(self._load_all(request), request)
 
-    def _from_rows(self, tensor: Tensor, request: _Request) -> Tensor:
+    def _from_rows(self, tensor: Tensor, request: _BatchOrder) -> Tensor:
         layout = _rows(self._grid, [len(request.indices), *tensor.shape[1:]])
         return FromLocal.apply((tensor if request.own else tensor[:0]).to(self._device), layout)
 
@@ -214,7 +214,7 @@ class _ShardedLoader:
         world.group(line).all_gather(theirs, mine).wait()
         return [example for buffer in buffers for example in unpack(bytes(buffer))]
 
-    def _load_all(self, request: _Request) -> Any:
+    def _load_all(self, request: _BatchOrder) -> Any:
         """Serve a request again, and have later ones load all rows at once."""
         workers = min(1, self._original.num_workers)
         requests = [request._replace(own=None)]
@@ -229,7 +229,7 @@ class _ShardedLoader:
             )
         return batch
 
-    def _cut(self, batch: Any, request: _Request) -> Any:
+    def _cut(self, batch: Any, request: _BatchOrder) -> Any:
         def cut(tensor: Tensor) -> Tensor:
             is_dense = tensor.layout == torch.strided and not tensor.is_nested
             if not is_dense or tensor.shape[:1] != (len(request.indices),):

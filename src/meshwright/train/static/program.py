@@ -20,7 +20,7 @@ from meshwright.compiler.codegen.generate import generate
 from meshwright.compiler.codegen.inductor import compile_regions, gather_compute
 from meshwright.compiler.codegen.lower import Instruction, Lowering
 from meshwright.compiler.driver import Setup, partition_step, program_for
-from meshwright.compiler.dynamic_shapes.interpolate import Interpolation, Site
+from meshwright.compiler.dynamic_shapes.interpolate import Interpolation, SizePoint
 from meshwright.compiler.dynamic_shapes.resize import Resizable
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import PIPELINE_AXIS
@@ -84,7 +84,7 @@ class Program:
 
     def resizer(
         self, samples: Sequence[Program], interpolation: Interpolation
-    ) -> Callable[[Site], Program]:
+    ) -> Callable[[SizePoint], Program]:
         """`samples` are this program, and then the same step for other sizes."""
         graphs = [sample.graph for sample in samples]
         resizable = Resizable(graphs, interpolation, self._lowering, self.lower)
@@ -94,13 +94,13 @@ class Program:
             [{key: spec.operand for key, spec in s._outputs.items()} for s in samples]
         )
 
-        def resize(site: Site) -> Program:
+        def resize(sizes: SizePoint) -> Program:
             resized = copy.copy(self)
-            resized._function = resizable.at(site)
-            resized._input_layouts = ChainMap(inputs(site), self._input_layouts)
+            resized._function = resizable.at(sizes)
+            resized._input_layouts = ChainMap(inputs(sizes), self._input_layouts)
             resized._outputs = {
                 key: Spec(operand, self._outputs[key].device)
-                for key, operand in outputs(site).items()
+                for key, operand in outputs(sizes).items()
             }
             return resized
 

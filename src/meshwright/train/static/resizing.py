@@ -1,7 +1,7 @@
 """Serving batches of many shapes from a few programs.
 
 A capture on symbolic sizes shows for which shapes the model does the same thing. Programs for a
-few such shapes then make a `Family`, which is resized to each of the others.
+few such shapes then make a `ProgramFamily`, which is resized to each of the others.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from meshwright.capture.state.guards import Guards
 from meshwright.capture.state.journal import Reason
 from meshwright.compiler.dynamic_shapes.interpolate import (
     Interpolation,
-    Site,
+    SizePoint,
     UnlikeError,
     are_independent,
 )
@@ -46,7 +46,7 @@ class Builder(NamedTuple):
     """To try in turn: for each symbol, the step in which its cuts grow evenly."""
 
 
-class Family:
+class ProgramFamily:
     def __init__(self, domain: Domain, near: Point, period: Point, builder: Builder) -> None:
         self.domain, self._near, self._period = domain, near, period
         points = _samples(domain, near, period)
@@ -63,7 +63,7 @@ class Family:
 
     def at(self, point: Point) -> Recording | None:
         try:
-            program = self._resize(Site(point, self.domain.powers))
+            program = self._resize(SizePoint(point, self.domain.powers))
         except UnlikeError:
             return None
         program.family = self._identity
@@ -80,7 +80,7 @@ class Resizing:
         """Of the Python state for which it serves."""
         self._unserved = [shapes]
         self._domains: list[Domain] = []
-        self._families: list[Family] = []
+        self._families: list[ProgramFamily] = []
         self._resized: OrderedDict[Shapes, Recording] = OrderedDict()
         self._failures = 0
 
@@ -156,14 +156,14 @@ def _same_constants(one: Recording, other: Recording) -> bool:
     )
 
 
-def _family(domain: Domain, point: Point, builder: Builder) -> Family:
+def _family(domain: Domain, point: Point, builder: Builder) -> ProgramFamily:
     *first, last = builder.periods(domain.pattern)
     for period in first:
         try:
-            return Family(domain, point, period, builder)
+            return ProgramFamily(domain, point, period, builder)
         except UnlikeError:
             continue
-    return Family(domain, point, last, builder)
+    return ProgramFamily(domain, point, last, builder)
 
 
 def _samples(domain: Domain, near: Point, period: Point) -> list[Point]:
