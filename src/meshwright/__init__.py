@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from meshwright.autoplan.auto import auto_plan as auto_plan
-    from meshwright.autoplan.cost.cluster import Cluster as Cluster
+    from meshwright.autoplan.cluster import Cluster as Cluster
     from meshwright.checkpoint.huggingface.export import export as export
     from meshwright.checkpoint.load import load as load
     from meshwright.checkpoint.save import save as save
@@ -41,7 +41,7 @@ _MODULES = {
     "rules.table": "register_rule",
     "tensor.sharded": "ShardedTensor",
     "tensor.construct": "shard from_local",
-    "autoplan.cost.cluster": "Cluster",
+    "autoplan.cluster": "Cluster",
     "autoplan.auto": "auto_plan",
     "checkpoint.save": "save",
     "checkpoint.load": "load",

@@ -10,7 +10,7 @@ from rule_simulation import Laid, Simulation, listed
 
 from layout.layout_samples import grid_of, random_layout
 from meshwright.rules.call import map_leaves
-from meshwright.rules.table import TAGGED_POINTWISE, rewrite_for, rule_for, ruled_names
+from meshwright.rules.table import TAGGED_POINTWISE, _rules, rewrite_for, rule_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 
@@ -91,7 +91,7 @@ def test_every_rule_has_a_sample():
         sampled |= {name, f"{name}.{overload}", name.removesuffix("_")}
     missing = [
         name
-        for name in ruled_names()
+        for name in sorted(_rules)
         if name not in sampled
         and name.startswith(("aten::", "meshwright::"))
         and not name.removesuffix("_backward").endswith(CUDA_ONLY)

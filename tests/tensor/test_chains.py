@@ -10,8 +10,7 @@ import torch.nn.functional as F
 from tensor_support import collectives, laid, same, values
 
 from layout.layout_samples import grid_of, random_layout
-from meshwright.tensor.differentiable import relayout
-from meshwright.tensor.sharded import ShardedTensor
+from meshwright.tensor.sharded import ShardedTensor, relayout
 from ranks import run_ranks
 
 GRIDS = {

@@ -111,7 +111,7 @@ def a_cut_vocabulary_stays_cut():
     tokens, plain = torch.arange(0, 202, 29), values(203, 4).requires_grad_()
     table = torch.nn.Parameter(rows(plain.detach()))
     loss = lambda w: F.cross_entropy(F.linear(F.embedding(tokens, w).tanh(), w), tokens.flip(0))
-    reshard = mock.patch.object(sharded, "copy_of", side_effect=AssertionError("made whole"))
+    reshard = mock.patch.object(sharded, "shard_of", side_effect=AssertionError("made whole"))
     with collectives() as calls, reshard:
         loss(table).backward()
     assert max(size for _, size in calls) <= len(tokens) * 4

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from meshwright import limits
-from meshwright.autoplan.cost.cluster import Cluster, local_cluster
+from meshwright.autoplan.cluster import Cluster, local_cluster
 from meshwright.autoplan.cost.prediction import Prediction
 from meshwright.autoplan.search.choices import Choice, Space
 from meshwright.autoplan.search.layers import recompute_choices

@@ -6,7 +6,6 @@ alone in a loop finds warmer caches than it ever will in training.
 
 from __future__ import annotations
 
-import socket
 import statistics
 import time
 from collections import defaultdict
@@ -20,7 +19,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from meshwright import _torch
-from meshwright.autoplan.cost.cluster import COLLECTIVES, Cluster, local_cluster
+from meshwright.autoplan.cost.hardware import COLLECTIVES, Hardware
 from meshwright.autoplan.cost.meter import PAGED_BYTES, Meter, OpCost
 from meshwright.autoplan.cost.replay import walk_rank
 from meshwright.autoplan.cost.stopwatch import Lap, timed
@@ -58,13 +57,9 @@ def _loss(model: nn.Module, tokens: Tensor) -> Tensor:
     return functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten())
 
 
-def calibrate(devices: int | None) -> Cluster:
-    everyone = world.group(tuple(range(world.world_size())))
-    hosts = everyone.all_gather_json(socket.gethostname())
-    device, per_host = world.local_device(), hosts.count(hosts[0])
-    base = local_cluster(devices or len(hosts))
-    if len(hosts) > 1 and device.type == "cpu":
-        base = Cluster.preset("cpu", base.devices, per_host=per_host)
+def measure(base: Hardware, everyone: Group, hosts: list[str]) -> dict[str, Any]:
+    """The figures to put in place of `base`'s, the same on every rank. `hosts` has each rank's."""
+    device = world.local_device()
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         figures = _computing(base, device, everyone)
     near = tuple(rank for rank, host in enumerate(hosts) if host == hosts[world.rank()])
@@ -74,7 +69,7 @@ def calibrate(devices: int | None) -> Cluster:
             figures[f"{kind}_latency"], figures[f"{kind}_bandwidth"] = _links(ranks, device)
     figures["memory"] = base.memory
     measured = _typical(everyone.all_gather_json(figures))
-    return replace(base, name="these devices", **{**measured, "memory": int(measured["memory"])})
+    return measured | {"memory": int(measured["memory"])}
 
 
 def _typical(reports: list[Any]) -> Any:
@@ -96,7 +91,7 @@ def _seconds(run: Callable[[], Any], device: torch.device, repeats: int = 5) -> 
 
 
 def _run_network(
-    size: tuple[int, int, int], base: Cluster, device: torch.device, everyone: Group
+    size: tuple[int, int, int], base: Hardware, device: torch.device, everyone: Group
 ) -> tuple[list[Sample], Callable[[], Any]]:
     """Each node's work and time, and a way to run the program without the stopwatch."""
     width, rows, length = size
@@ -131,7 +126,7 @@ def _run_network(
     return [(walk.works[node], statistics.median(times[node])) for node in times], run
 
 
-def _computing(base: Cluster, device: torch.device, everyone: Group) -> dict[str, Any]:
+def _computing(base: Hardware, device: torch.device, everyone: Group) -> dict[str, Any]:
     samples, run = _run_network((_HEAD, 1, 2), base, device, everyone)
     idle = replace(base, op_latency=1.0, op_bandwidth={})
     latency = _seconds(run, device, 9) / sum(w.seconds(idle) for works, _ in samples for w in works)
@@ -194,7 +189,7 @@ def _links(ranks: tuple[int, ...], device: torch.device) -> tuple[Any, Any]:
     group, count = world.group(ranks), len(ranks)
     after, before = (ranks[(group.index + step) % count] for step in (1, -1))
 
-    def measure(name: str, elements: int) -> float:
+    def seconds_for(name: str, elements: int) -> float:
         # Several buffers in turn, since training does not send the same memory twice running.
         buffers = [torch.zeros(count, elements, device=device) for _ in range(4)]
 
@@ -216,7 +211,7 @@ def _links(ranks: tuple[int, ...], device: torch.device) -> tuple[Any, Any]:
     elements = (2**19 if device.type == "cpu" else 2**24) // count
     for name in COLLECTIVES:
         hops = {"all_reduce": 2 * (count - 1), "exchange": 1}.get(name, count - 1)
-        small, large = measure(name, 1), measure(name, elements)
+        small, large = seconds_for(name, 1), seconds_for(name, elements)
         latencies[name] = small / hops
         bandwidths[name] = 4 * elements * hops / max(large - small, large / 10)
     return latencies, bandwidths

@@ -7,7 +7,7 @@ import math
 import os
 
 from meshwright import limits
-from meshwright.autoplan.cost.stored import check_keys, read_object
+from meshwright.autoplan.json_files import check_keys, read_object
 from meshwright.errors import PlanError
 from meshwright.layout.mesh import Mesh
 from meshwright.placement.arrange import AXES

@@ -24,8 +24,8 @@ from meshwright.capture.state.stand_ins import Purpose, StandIns
 from meshwright.capture.state.tracer import Tracer
 from meshwright.errors import CaptureError, InexactError, MeshwrightError
 from meshwright.rules.call import bind, written_arguments
-from meshwright.tensor.differentiable import GradientLayout
 from meshwright.tensor.nested import map_nested, replacing_tensors, tensors_of
+from meshwright.tensor.sharded import GradientLayout
 
 Function = Callable[[nn.Module, Any], Any]
 Part = Callable[[Any], tuple[Any, float]]

@@ -4,12 +4,12 @@ import contextlib
 import inspect
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from meshwright import _torch
-from meshwright.checkpoint.huggingface import adapters
 from meshwright.checkpoint.scratch import Scratch
 from meshwright.checkpoint.slots import Slot, listed
 from meshwright.checkpoint.team import Team
@@ -71,9 +71,9 @@ def _initializers(model: nn.Module) -> list[_Call]:
         if module in seen:
             return
         seen.add(module)
-        if adapters.is_tuner_layer(module):
+        if is_tuner_layer(module):
             visit(module.get_submodule("base_layer"), init_weights)
-            adapter_inits.append((module, partial(adapters.initialize, model, module)))
+            adapter_inits.append((module, partial(_initialize_adapters, model, module)))
             return
         init_weights = _method(module, "_init_weights", 1) or init_weights
         for child in module.children():
@@ -143,3 +143,21 @@ def _adopt_replaced(module: nn.Module, stand_ins: dict[Slot, Tensor], scratch: S
             stand_ins[slot] = scratch.stand_in(slot)
         stand_ins[slot].copy_(found)
         _place(slot, stand_ins[slot], slot.places[:1])
+
+
+def is_tuner_layer(module: nn.Module) -> bool:
+    return hasattr(type(module), "adapter_layer_names") and hasattr(module, "base_layer")
+
+
+def _initialize_adapters(model: nn.Module, layer: Any) -> None:
+    """Seed a layer's LoRA weights. Other methods, and other starts, need the base's values."""
+    if not hasattr(layer, "reset_lora_parameters"):
+        return
+    holder: Any = next(module for module in model.modules() if getattr(module, "peft_config", None))
+    for name, config in holder.peft_config.items():
+        start = getattr(config, "init_lora_weights", None)
+        if start in (True, False, "gaussian"):
+            for linears in (layer.lora_A, layer.lora_B):
+                if name in linears:
+                    linears[name].reset_parameters()
+            layer.reset_lora_parameters(name, start)

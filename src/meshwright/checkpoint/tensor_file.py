@@ -1,7 +1,9 @@
 """Safetensors files, read by slices and written as a stream.
 
-The safetensors package maps a file, whose pages then count as the reader's memory, and it needs
-all of a file's tensors at once to write it.
+The safetensors package cannot serve. To write a file it needs all of its tensors at once, where
+`export` holds one at a time, and it neither flushes the file nor lets us checksum the bytes on
+their way. It reads through a mapping, whose pages then count as the reader's memory; its
+other backend, pread, reads a whole tensor for any slice of it.
 """
 
 import hashlib

@@ -14,7 +14,7 @@ from meshwright.cli.recipe import Recipe
 from meshwright.errors import MeshwrightError
 
 if TYPE_CHECKING:
-    from meshwright.autoplan.cost.cluster import Cluster
+    from meshwright.autoplan.cluster import Cluster
 
 _CALIBRATE = "calibrate"
 
@@ -111,7 +111,7 @@ def _check_outputs(outputs: list[Path], inputs: list[Path]) -> None:
 
 
 def _cluster(hardware: str | None, devices: int) -> "Cluster":
-    from meshwright.autoplan.cost.cluster import PRESETS, Cluster, local_cluster
+    from meshwright.autoplan.cluster import PRESETS, Cluster, local_cluster
 
     if hardware is None:
         return local_cluster(devices)

@@ -105,7 +105,7 @@ def _search(
     args: argparse.Namespace, devices: int, plan: "Plan", model: Any, optimizer: Any, example: Any
 ) -> tuple[dict[str, int], str]:
     from meshwright.autoplan.auto import find_plan
-    from meshwright.autoplan.cost.cluster import local_cluster
+    from meshwright.autoplan.cluster import local_cluster
     from meshwright.autoplan.units import size_text, time_text
 
     cluster = local_cluster(devices)

@@ -19,9 +19,8 @@ from meshwright.layout.placement import Shard
 from meshwright.plan.parallelized import Parallel
 from meshwright.plan.plan import Plan
 from meshwright.plan.styles import Rowwise, SplitPoint
-from meshwright.tensor.differentiable import relayout
 from meshwright.tensor.nested import map_tensors, replacing_tensors, tensors_of
-from meshwright.tensor.sharded import ShardedTensor, layout_of
+from meshwright.tensor.sharded import ShardedTensor, layout_of, relayout
 
 in_train_step = ContextVar("in_train_step", default=False)
 """`TrainStep` has checked and split the batch, and scales the loss itself."""

@@ -15,7 +15,7 @@ from meshwright import _torch
 from meshwright.comm import world
 from meshwright.errors import CommunicationError, InexactError
 from meshwright.layout.mesh import Grid
-from meshwright.tensor import order
+from meshwright.tensor import order, tags
 from meshwright.tensor.dispatch import OWN_COLLECTIVE
 from meshwright.tensor.nested import leaves_of, tensors_of
 from meshwright.tensor.sharded import ShardedTensor
@@ -129,8 +129,7 @@ class Lockstep:
 
     def _start_watch(self) -> None:
         if not order.watch_over(self.grid):
-            self._watch = order.Watch(self.grid)
-            order.set_watch(self._watch)
+            self._watch = tags.start_watch(self.grid)
 
     def _stop_watch(self) -> None:
         """Only its own: another model's backward may still be to come."""

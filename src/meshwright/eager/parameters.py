@@ -19,12 +19,10 @@ from meshwright.errors import MeshwrightError, PlanError
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import Grid
 from meshwright.rules.call import Operand
-from meshwright.tensor import whole
 from meshwright.tensor.aliases import without_repeats
-from meshwright.tensor.differentiable import GradientLayout
 from meshwright.tensor.memory import Memory, Unfilled
 from meshwright.tensor.order import tag_for
-from meshwright.tensor.sharded import ShardedTensor
+from meshwright.tensor.sharded import GradientLayout, ShardedTensor, plain
 from meshwright.tensor.spec import Spec
 
 
@@ -196,7 +194,7 @@ def _sharded(
     if tensor.is_meta:
         return ShardedTensor(spec.empty_local(), spec, Memory(Unfilled(name)))
     if isinstance(tensor, ShardedTensor):  # a plain parameter's gradient, or state made from it
-        tensor = whole.plain(tensor)
+        tensor = plain(tensor)
     shard = _from_first_rank(tensor.to(device), layout, grid)
     if _torch.shares_memory(shard, tensor) or shard.untyped_storage().nbytes() > shard.nbytes:
         shard = spec.empty_local().copy_(shard)

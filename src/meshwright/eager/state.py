@@ -9,8 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from meshwright.eager.adoption import adopt, state_of
-from meshwright.tensor import whole
-from meshwright.tensor.sharded import ShardedTensor
+from meshwright.tensor.sharded import ShardedTensor, plain
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -22,9 +21,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     for name, value in state.items():
         if isinstance(value, Tensor):
             if id(value) not in copies:  # tied weights stay one tensor
-                is_sharded = isinstance(value, ShardedTensor)
-                copy = whole.plain(value) if is_sharded else value.detach().clone()  # type: ignore[arg-type]
-                copies[id(value)] = value, copy
+                copies[id(value)] = value, plain(value)
             state[name] = copies[id(value)][1]
     return state
 
@@ -38,5 +35,5 @@ def gather_for_saving(module: nn.Module, state: dict[str, Any], prefix: str, _: 
     for name, value in state.items():
         if name.startswith(prefix) and isinstance(value, ShardedTensor):
             if (key := (value._memory, value._spec)) not in copies:  # tied weights stay one tensor
-                copies[key] = whole.plain(value).cpu()
+                copies[key] = plain(value).cpu()
             state[name] = copies[key]

@@ -23,9 +23,8 @@ from meshwright.plan.parallelized import Parallel
 from meshwright.plan.styles import Constrain, Rowwise, SequenceParallel, Style, Wanted
 from meshwright.rules.constraint import Constrained
 from meshwright.tensor.construct import join_shards
-from meshwright.tensor.differentiable import relayout
 from meshwright.tensor.nested import Path, leaves_of, map_nested, replacing_tensors, tensors_of
-from meshwright.tensor.sharded import ShardedTensor, layout_of
+from meshwright.tensor.sharded import ShardedTensor, layout_of, relayout
 
 
 def check_styles(

@@ -4,19 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any
+from operator import attrgetter
+from typing import Any
 
 import torch
 
-from meshwright._torch import outside_tracing, schema_of
+from meshwright._torch import outside_tracing, raw_callable, schema_of
 from meshwright.layout.indices import IndexSet, Region
 from meshwright.layout.layout import Layout
 from meshwright.layout.placement import Partial
 from meshwright.rules.call import written_arguments
 from meshwright.rules.signature import Kernel, Site
+from meshwright.rules.solver import Decision
 
-if TYPE_CHECKING:
-    from meshwright.rules.solver import Decision
+_FUNCTIONS = """
+    add.Tensor sub.Tensor mul.Tensor mul.Scalar div.Tensor div.Scalar pow.Tensor_Scalar neg.default
+    rsqrt.default exp.default tanh.default mm.default bmm.default addmm.default cat.default
+    sum.dim_IntList t.default transpose.int permute.default reshape.default detach.default
+    clone.default
+"""
+_METHODS = "add_.Tensor mul_.Tensor copy_.default expand.default"
+_BINDINGS = {
+    attrgetter(name)(torch.ops.aten): getattr(owner, name.partition(".")[0])
+    for owner, names in ((torch, _FUNCTIONS), (torch.Tensor, _METHODS))
+    for name in names.split()
+}
+"""Python bindings that take the same arguments as their overload, and parse them faster."""
+
+
+def quickest(function: Any) -> Any:
+    """The cheapest way to call a kernel."""
+    return _BINDINGS.get(function) or raw_callable(function)
 
 
 def kernel_for(decision: Decision, coordinate: Sequence[int], device: torch.device) -> Kernel:

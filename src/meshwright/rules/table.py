@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
@@ -19,10 +18,6 @@ Rule = Callable[[OpCall], Signature | None]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 TAGGED_POINTWISE = "<pointwise>"
-_FAMILIES = (
-    "attention constraint convolution factories indexing losses matmul normalization "
-    "pointwise randomness reductions views windows"
-)
 _rules: dict[str, Rule] = {}
 _rewrites: dict[str, Callable[..., Any]] = {}
 _caches: list[dict[Any, Any]] = []
@@ -51,14 +46,7 @@ def rewrite(names: str) -> Callable[[Function], Function]:
     return _registrar(_rewrites, names)
 
 
-@cache
-def _load() -> None:
-    for family in _FAMILIES.split():
-        importlib.import_module(f"meshwright.rules.{family}")
-
-
 def _lookup(table: dict[str, Function], op: OpOverload) -> Function | None:
-    _load()
     schema = schema_of(op)
     if any(argument.is_out for argument in schema.arguments):
         return None
@@ -86,11 +74,6 @@ def signature_of(call: OpCall) -> Signature | None:
     return found(call) if found else None
 
 
-def ruled_names() -> list[str]:
-    _load()
-    return sorted(_rules)
-
-
 def rule_cache() -> dict[Any, Any]:
     """A dict that is emptied whenever the table changes."""
     _caches.append({})
@@ -106,7 +89,6 @@ def register_rule(op: Any, notation: str | Callable[..., str | None]) -> None:
     `notation` may also be a function of the op's arguments, in which tensors have only `shape`,
     `ndim` and `dtype`; it returns such a string, or None to run the op whole.
     """
-    _load()
     op = overload_of(op)
     if not isinstance(op, OpOverload | OpOverloadPacket):
         raise LayoutError(

@@ -1,1 +1,6 @@
 """ShardedTensor: the eager mode."""
+
+from meshwright.tensor.dispatch import dispatch as _dispatch
+from meshwright.tensor.sharded import ShardedTensor
+
+ShardedTensor.__torch_dispatch__ = classmethod(_dispatch)  # type: ignore[assignment]

@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from functools import lru_cache
+from typing import Any
 
 import torch
 
 from meshwright.comm import world
-from meshwright.comm.reshard import Mover
+from meshwright.comm.reshard import Mover, reshard_local
 from meshwright.errors import InexactError
 from meshwright.layout.layout import Layout
 from meshwright.layout.placement import REPLICATE, Partial
 from meshwright.layout.reshard import plan_reshard
 from meshwright.rules.factories import strides_like
-from meshwright.tensor import order, sharded, whole
+from meshwright.tensor import order
 from meshwright.tensor.memory import Memory, ViewRecipe, Watcher, replay
-
-if TYPE_CHECKING:
-    from meshwright.tensor.sharded import ShardedTensor
+from meshwright.tensor.sharded import (
+    ShardedTensor,
+    copy_of,
+    overwrite,
+    shard_of,
+    wrap,
+)
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -39,13 +44,13 @@ class Mirror(Watcher):
     __slots__ = ("base", "layout", "local", "recipe", "seen")
 
     def __init__(self, base: ShardedTensor, view: ShardedTensor, recipe: ViewRecipe) -> None:
-        self.base = sharded.ShardedTensor(base._local, base._spec, base._memory)
+        self.base = ShardedTensor(base._local, base._spec, base._memory)
         self.recipe, self.seen = recipe, _history(base)
         self.local, self.layout = view._local, view._spec.layout
 
     def read(self, tensor: ShardedTensor, for_activation: bool = False) -> ShardedTensor:
         if self.seen != _history(self.base):
-            fresh = sharded.shard_of(replay(self.recipe, self.base), self.layout)
+            fresh = shard_of(replay(self.recipe, self.base), self.layout)
             with torch.inference_mode():  # the copy may have been made in that mode
                 without_repeats(self.local, self.local).copy_(without_repeats(fresh, self.local))
             self.seen = _history(self.base)
@@ -59,14 +64,12 @@ class Mirror(Watcher):
             )
 
     def written(self) -> None:
-        grid = whole.common_grid(self.recipe[0], [self.base])
+        grid = self.base._spec.layout.grid.parent or self.base._spec.layout.grid
         order.require(grid, 0, "a write through a view")
-        values = sharded.reshard_local(
-            self.local, self.layout, Layout.replicated(grid, self.layout.shape)
-        )
+        values = reshard_local(self.local, self.layout, Layout.replicated(grid, self.layout.shape))
         compact: Any = without_repeats(self.base, self.base)
         everywhere = Layout.replicated(grid, compact.shape)
-        base = sharded.copy_of(compact, everywhere)._local
+        base = copy_of(compact, everywhere)._local
         if world.rank() in grid:
             target = replay(self.recipe, base.expand(self.base.shape))
             distinct = without_repeats(target, target)
@@ -75,7 +78,7 @@ class Mirror(Watcher):
                     "cannot write through a resharded view of an expanded tensor: clone() it first"
                 )
             distinct.copy_(without_repeats(values, target))
-        sharded.overwrite(compact, base, everywhere)
+        overwrite(compact, base, everywhere)
         self.seen = _history(self.base)
 
 
@@ -101,7 +104,7 @@ def mirrored(views: Any, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
 
 def _mirror_view(mirror: Mirror, copy: ShardedTensor, base: ShardedTensor) -> ShardedTensor:
     with torch.inference_mode(base.is_inference()):  # autograd ties a view to its base's version
-        return sharded.wrap(copy._local, copy._spec, Memory(mirror))
+        return wrap(copy._local, copy._spec, Memory(mirror))
 
 
 class _Flipped(Mirror):
@@ -134,10 +137,6 @@ class Reduced(Watcher):
     def __init__(self, axes: list[str]) -> None:
         self.axes = axes
 
-    def read(self, tensor: ShardedTensor, for_activation: bool = False) -> ShardedTensor:
-        self.peek(tensor)
-        return tensor
-
     def peek(self, tensor: ShardedTensor) -> None:
         layout = tensor._spec.layout
         if layout.is_partial:
@@ -146,7 +145,10 @@ class Reduced(Watcher):
             tensor._spec = tensor._spec.relaid(layout)
 
 
-_reducers: dict[Any, list[Mover]] = {}
+@lru_cache(maxsize=1024)
+def _reducers(source: Layout, dtype: torch.dtype, device: torch.device) -> list[Mover]:
+    steps = plan_reshard(source, source.reduced())
+    return [Mover([step], world.rank(), dtype, device, in_place=True) for step in steps]
 
 
 def reduce_in_place(tensor: ShardedTensor, axes: list[str]) -> None:
@@ -160,14 +162,7 @@ def reduce_in_place(tensor: ShardedTensor, axes: list[str]) -> None:
         p if isinstance(p, Partial) and name in axes else REPLICATE
         for name, p in zip(layout.grid.names, layout.placements, strict=True)
     ]
-    source = Layout(layout.grid, flat.shape, placements)
-    key = (source, flat.dtype, flat.device)
-    if key not in _reducers:
-        if len(_reducers) > 1024:
-            _reducers.clear()
-        steps = plan_reshard(source, source.reduced())
-        _reducers[key] = [Mover([step], world.rank(), *key[1:], in_place=True) for step in steps]
-    for mover in _reducers[key]:
+    for mover in _reducers(Layout(layout.grid, flat.shape, placements), flat.dtype, flat.device):
         (reduced,) = mover.start([flat])()
         if reduced is not flat and world.rank() in layout.grid:
             flat.copy_(reduced)

@@ -15,8 +15,7 @@ from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import Grid, Mesh
 from meshwright.layout.placement import Requests, Shard, Split, checked_dim, requests_by_axis
 from meshwright.tensor import dtensor
-from meshwright.tensor.differentiable import FromLocal, relayout
-from meshwright.tensor.sharded import ShardedTensor
+from meshwright.tensor.sharded import FromLocal, ShardedTensor, relayout
 
 
 def shard(tensor: Tensor, mesh: Mesh, placements: Requests) -> ShardedTensor:
@@ -24,7 +23,7 @@ def shard(tensor: Tensor, mesh: Mesh, placements: Requests) -> ShardedTensor:
     _check_tensor(tensor)
     layout = Layout.resolve(Grid.of(mesh, world.world_size()), tensor.shape, placements)
     if dtensor.is_dtensor(tensor):
-        tensor = _from_dtensor(tensor)
+        tensor = join_shards(*dtensor.take_apart(tensor))
     return relayout(tensor.to(world.local_device(mesh.device)), layout)
 
 
@@ -40,11 +39,6 @@ def from_local(local: Tensor, mesh: Mesh, placements: Requests) -> ShardedTensor
 def _check_tensor(tensor: Any) -> None:
     if not isinstance(tensor, Tensor):
         raise LayoutError(f"expected a tensor, not {type(tensor).__name__}")
-
-
-def _from_dtensor(tensor: Any) -> ShardedTensor:
-    local, grid, placements = dtensor.take_apart(tensor)
-    return join_shards(local, grid, placements)
 
 
 def join_shards(local: Tensor, grid: Grid, placements: Requests) -> ShardedTensor:

@@ -4,38 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from meshwright import _torch
-from meshwright.tensor import sharded
 from meshwright.tensor.memory import Memory
-
-if TYPE_CHECKING:
-    from meshwright.tensor.prepared import Prepared
-
-_FUNCTIONS = """
-    add.Tensor sub.Tensor mul.Tensor mul.Scalar div.Tensor div.Scalar pow.Tensor_Scalar neg.default
-    rsqrt.default exp.default tanh.default mm.default bmm.default addmm.default cat.default
-    sum.dim_IntList t.default transpose.int permute.default reshape.default detach.default
-    clone.default
-"""
-_METHODS = "add_.Tensor mul_.Tensor copy_.default expand.default"
-_BINDINGS = {
-    f"aten.{name}": getattr(owner, name.partition(".")[0])
-    for owner, names in ((torch, _FUNCTIONS), (Tensor, _METHODS))
-    for name in names.split()
-}
-"""Python bindings that take the same arguments as their overload, and parse them faster."""
-
-
-def quickest(function: Any) -> Any:
-    """The cheapest way to call a kernel."""
-    if isinstance(function, _torch.OpOverload) and str(function) in _BINDINGS:
-        return _BINDINGS[str(function)]
-    return _torch.raw_callable(function)
+from meshwright.tensor.prepared import Prepared
+from meshwright.tensor.sharded import (
+    ShardedTensor,
+    overwrite,
+)
 
 
 def runner(found: Prepared) -> Callable[[Any, list[Any], Any], Any]:
@@ -44,7 +24,7 @@ def runner(found: Prepared) -> Callable[[Any, list[Any], Any], Any]:
     if found.op is torch.ops.aten._to_copy.default and set(found.decision.call.kwargs) == {"dtype"}:
         function = partial(Tensor.to, copy=True)
     spec, strides = found.specs[0], found.strides[0]
-    make, blueprint = _torch.make_wrapper, (sharded.ShardedTensor, *spec.wrapper_arguments)
+    make, blueprint = _torch.make_wrapper, (ShardedTensor, *spec.wrapper_arguments)
     is_partial, in_inference = spec.layout.is_partial, torch.is_inference_mode_enabled
 
     def compute(args: Any, shards: list[Any], kwargs: Any) -> Any:
@@ -77,7 +57,7 @@ def runner(found: Prepared) -> Callable[[Any, list[Any], Any], Any]:
         if local is shards[0] and spec.layout is tensor._spec.layout:
             tensor._memory.writes += 1
         else:
-            sharded.overwrite(tensor, local, spec.layout)
+            overwrite(tensor, local, spec.layout)
         return tensor
 
     return view if found.is_view else write if found.is_written else compute

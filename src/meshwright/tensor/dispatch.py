@@ -18,7 +18,11 @@ from meshwright.rules.call import bind, leaves, map_leaves, written_arguments
 from meshwright.rules.pointwise import pointwise
 from meshwright.rules.solver import meets_activation
 from meshwright.rules.table import rewrite_for, rule_cache, rule_for
-from meshwright.tensor import aliases, direct, foreach, order, outside, prepared, sharded, whole
+from meshwright.tensor import aliases, direct, foreach, order, outside, prepared, whole
+from meshwright.tensor.sharded import (
+    ShardedTensor,
+    plain,
+)
 
 _MOST_PREPARED = 2048
 """For each op."""
@@ -37,7 +41,7 @@ Handler = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
 
 
 def dispatch(
-    kind: type[sharded.ShardedTensor], op: Any, types: Any, args: Any = (), kwargs: Any = None
+    kind: type[ShardedTensor], op: Any, types: Any, args: Any = (), kwargs: Any = None
 ) -> Any:
     """`ShardedTensor.__torch_dispatch__`. Every op pays for each line up to the first return.
 
@@ -113,7 +117,7 @@ def _handler_for(op: Any) -> Handler:
 def _packed(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Recurrent layers read the batch sizes straight from memory, so those must be plain."""
     data, batch_sizes = whole.run_whole(op, args, kwargs)
-    return data, whole.plain(batch_sizes)
+    return data, plain(batch_sizes)
 
 
 def _ruled(op: Any) -> Handler:
@@ -142,10 +146,8 @@ class _ByRule:
             values = _scan(kwargs.values(), key, tensors, self.floats_matter)
             local_kwargs = dict(zip(kwargs, values, strict=True))
         if learns := _PLAIN_LEARNER in key:
-            grid = whole.common_grid(op, [t for t in tensors if type(t) is sharded.ShardedTensor])
-            outside.check_sources(
-                [t for t in tensors if type(t) is not sharded.ShardedTensor], grid
-            )
+            grid = whole.common_grid(op, [t for t in tensors if type(t) is ShardedTensor])
+            outside.check_sources([t for t in tensors if type(t) is not ShardedTensor], grid)
         is_watched = _WATCHED in key
         if is_watched:
             args, kwargs, changed = _watched(op, args, kwargs, tensors)
@@ -190,7 +192,7 @@ _SPREAD_GRADIENTS = ("embedding_dense_backward", "slice_backward", "select_backw
 
 def _leaf_layout() -> Layout | None:
     leaf = _torch.running_node_leaf()
-    return leaf._spec.layout.reduced() if isinstance(leaf, sharded.ShardedTensor) else None
+    return leaf._spec.layout.reduced() if isinstance(leaf, ShardedTensor) else None
 
 
 def _scan(values: Any, key: list[Any], tensors: list[Any] | None, floats_matter: bool) -> list[Any]:
@@ -198,7 +200,7 @@ def _scan(values: Any, key: list[Any], tensors: list[Any] | None, floats_matter:
     shards = []
     for value in values:
         kind = type(value)
-        if kind is sharded.ShardedTensor:
+        if kind is ShardedTensor:
             watcher = value._memory.watcher
             if watcher is not None:
                 if type(watcher) is aliases.Reduced:
@@ -234,10 +236,9 @@ def _watched(
     op: Any, args: Sequence[Any], kwargs: dict[str, Any], tensors: list[Any]
 ) -> tuple[Any, Any, bool]:
     """Let watchers update or replace their tensors; say whether the cache key is now stale."""
-    spread = [tensor for tensor in tensors if type(tensor) is sharded.ShardedTensor]
+    spread = [tensor for tensor in tensors if type(tensor) is ShardedTensor]
     for_activation = meets_activation(op, [tensor._spec.operand for tensor in spread]) or (
-        not written_arguments(op)
-        and any(t.ndim for t in tensors if type(t) is not sharded.ShardedTensor)
+        not written_arguments(op) and any(t.ndim for t in tensors if type(t) is not ShardedTensor)
     )
     before = [tensor._spec for tensor in spread]
 
@@ -245,8 +246,8 @@ def _watched(
         watcher = tensor._memory.watcher
         return tensor if watcher is None else watcher.read(tensor, for_activation)
 
-    args, kwargs = map_leaves(sharded.ShardedTensor, read, args, kwargs)
-    now = list(leaves(sharded.ShardedTensor, args, kwargs))
+    args, kwargs = map_leaves(ShardedTensor, read, args, kwargs)
+    now = list(leaves(ShardedTensor, args, kwargs))
     is_replaced = any(old is not new for old, new in zip(spread, now, strict=True))
     return args, kwargs, is_replaced or before != [tensor._spec for tensor in now]
 
@@ -292,7 +293,7 @@ def _into_out(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         [kwargs[name] for name in written_arguments(op) if name in kwargs],
         _without_out(op),
     )
-    if twin is None or len(outs) != 1 or not isinstance(outs[0], sharded.ShardedTensor):
+    if twin is None or len(outs) != 1 or not isinstance(outs[0], ShardedTensor):
         return whole.run_whole(op, args, kwargs)
     result = twin(*args, **{k: value for k, value in kwargs.items() if value is not outs[0]})
     if result.shape != outs[0].shape or result.dtype != outs[0].dtype:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,10 +14,6 @@ from meshwright.layout.cut import Cut
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import Grid
 from meshwright.layout.placement import REPLICATE, Partial, Request, Shard, Split
-from meshwright.tensor import differentiable, sharded
-
-if TYPE_CHECKING:
-    from meshwright.tensor.sharded import ShardedTensor
 
 
 def is_dtensor(tensor: Tensor) -> bool:
@@ -41,24 +37,29 @@ def take_apart(tensor: Any) -> tuple[Tensor, Grid, list[Request]]:
     return tensor.redistribute(placements=simple).to_local(), grid, requests
 
 
-def to_dtensor(tensor: ShardedTensor) -> Tensor:
-    from torch.distributed import tensor as dt
-
+def chunked(layout: Layout) -> Layout:
+    """The nearest layout that a DTensor can have."""
     if not torch.distributed.is_initialized():
         raise LayoutError("a DTensor needs a process group: launch with torchrun")
-    layout = sharded.layout_of(tensor).reduced()
-    chunked = Layout.replicated(layout.grid, layout.shape)
+    target = Layout.replicated(layout.grid, layout.shape)
     for name, size in zip(layout.grid.names, layout.grid.sizes, strict=True):
         if isinstance(placement := layout.on(name), Split):
-            pieces = chunked.pieces(placement.dim)
+            pieces = target.pieces(placement.dim)
             cut = Cut.within(pieces, [_chunk_sizes(piece.size, size) for piece in pieces])
-            chunked = chunked.placing(name, Split(placement.dim, cut))
+            target = target.placing(name, Split(placement.dim, cut))
+    return target
+
+
+def assemble(local: Tensor, layout: Layout) -> Tensor:
+    """The DTensor of which `local` is a shard under a `chunked` layout."""
+    from torch.distributed import tensor as dt
+
     return dt.DTensor.from_local(
-        differentiable.relayout(tensor, chunked).local(),
-        _device_mesh(tensor.device.type, layout.grid),
-        [dt.Shard(p.dim) if isinstance(p, Split) else dt.Replicate() for p in chunked.placements],
-        shape=tensor.shape,
-        stride=torch.empty(tensor.shape, device="meta").stride(),
+        local,
+        _device_mesh(local.device.type, layout.grid),
+        [dt.Shard(p.dim) if isinstance(p, Split) else dt.Replicate() for p in layout.placements],
+        shape=torch.Size(layout.shape),
+        stride=torch.empty(layout.shape, device="meta").stride(),
     )
 
 

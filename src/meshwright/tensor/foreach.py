@@ -13,7 +13,15 @@ from meshwright._torch import op_name
 from meshwright.comm import world
 from meshwright.layout.layout import Layout
 from meshwright.rules.call import Operand, bind, leaves, written_arguments
-from meshwright.tensor import order, sharded, whole
+from meshwright.tensor import order, whole
+from meshwright.tensor.sharded import (
+    ShardedTensor,
+    layout_of,
+    overwrite,
+    plain,
+    shard_of,
+    wrap,
+)
 from meshwright.tensor.spec import Spec
 
 _FUSED = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
@@ -39,10 +47,10 @@ def run_foreach(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if (
         kwargs.get("out")
         or not isinstance(lead, list)
-        or not all(isinstance(tensor, sharded.ShardedTensor) for tensor in lead)
+        or not all(isinstance(tensor, ShardedTensor) for tensor in lead)
     ):
         return whole.run_whole(op, args, kwargs)
-    layouts = [sharded.layout_of(tensor).reduced() for tensor in lead]
+    layouts = [layout_of(tensor).reduced() for tensor in lead]
     columns = {
         key: arg
         for key, arg in arguments.items()
@@ -51,7 +59,9 @@ def run_foreach(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     written = written_arguments(op)
     if not all(_lines_up(column, layouts, key in written) for key, column in columns.items()):
         return whole.run_whole(op, args, kwargs)
-    local = {key: _scalar(arg) for key, arg in arguments.items()}
+    local = {
+        key: plain(arg) if isinstance(arg, ShardedTensor) else arg for key, arg in arguments.items()
+    }
     for key, column in columns.items():
         local[key] = [_shard(item, layout) for item, layout in zip(column, layouts, strict=True)]
     rank = world.rank()
@@ -64,12 +74,12 @@ def run_foreach(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     returned = op(**chosen) if here else []
     for key in written:
         for tensor, shard, layout in zip(columns.get(key, ()), local[key], layouts, strict=False):
-            if type(tensor) is not sharded.ShardedTensor:
+            if type(tensor) is not ShardedTensor:
                 continue
             if shard is tensor._local:
                 tensor._memory.note_write()
             else:
-                sharded.overwrite(tensor, shard, layout if tensor.ndim else _whole(layout))
+                overwrite(tensor, shard, layout if tensor.ndim else _whole(layout))
     if written:
         return None
     results = dict(zip(here, returned, strict=True))
@@ -82,7 +92,7 @@ def run_foreach(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 def _lines_up(column: list[Any], layouts: list[Layout], is_written: bool) -> bool:
     """Whether each item is a scalar, or can be cut like the first list's tensor."""
     for item, layout in zip(column, layouts, strict=True):
-        if type(item) is sharded.ShardedTensor:
+        if type(item) is ShardedTensor:
             if item._spec.layout.shape not in (layout.shape, ()):
                 return False
         elif isinstance(item, Tensor) and item.ndim and (is_written or item.shape != layout.shape):
@@ -92,7 +102,7 @@ def _lines_up(column: list[Any], layouts: list[Layout], is_written: bool) -> boo
 
 def _norms(tensors: list[Any], degree: float, dtype: torch.dtype | None) -> list[Tensor]:
     """Every tensor's norm from one all-reduce, where they are alike enough."""
-    layouts = [sharded.layout_of(t) for t in tensors if type(t) is sharded.ShardedTensor]
+    layouts = [layout_of(t) for t in tensors if type(t) is ShardedTensor]
     if (
         len(layouts) < len(tensors)
         or len({(t._spec.layout.grid, t.dtype, t.device) for t in tensors}) > 1
@@ -114,24 +124,20 @@ def _norms(tensors: list[Any], degree: float, dtype: torch.dtype | None) -> list
         world.group(grid.ranks).all_reduce(powers).wait()
     spec = Spec(Operand(_whole(layouts[0]), dtype), powers.device)
     norms = powers.pow_(1 / degree).to(dtype).unbind()
-    return [sharded.wrap(norm if rank in grid else spec.empty_local(), spec) for norm in norms]
+    return [wrap(norm if rank in grid else spec.empty_local(), spec) for norm in norms]
 
 
 def _whole(layout: Layout) -> Layout:
     return Layout.replicated(layout.grid, ())
 
 
-def _scalar(argument: Any) -> Any:
-    return whole.plain(argument) if isinstance(argument, sharded.ShardedTensor) else argument
-
-
 def _shard(item: Any, layout: Layout) -> Any:
-    is_sharded = type(item) is sharded.ShardedTensor
+    is_sharded = type(item) is ShardedTensor
     if is_sharded and item._spec.layout is layout and item._memory.watcher is None:
         return item._local
     if not isinstance(item, Tensor) or not (item.ndim or is_sharded):
         return item
-    return sharded.shard_of(item, layout if item.ndim else _whole(layout))
+    return shard_of(item, layout if item.ndim else _whole(layout))
 
 
 def _align_strides(local: dict[str, Any], columns: dict[str, Any], here: list[int]) -> None:
@@ -147,9 +153,7 @@ def _align_strides(local: dict[str, Any], columns: dict[str, Any], here: list[in
 def _result(like: Any, layout: Layout, local: Tensor | None) -> Tensor:
     dtype = like.dtype if local is None else local.dtype
     spec = Spec(Operand(layout, dtype, like._spec.operand.is_weight), like.device)
-    return sharded.ShardedTensor(
-        spec.empty_local() if local is None else spec.conforming(local), spec
-    )
+    return ShardedTensor(spec.empty_local() if local is None else spec.conforming(local), spec)
 
 
 def _unscale(grads: list[Tensor], overflowed: Tensor, inverse_scale: Tensor) -> None:

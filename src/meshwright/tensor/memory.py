@@ -2,30 +2,28 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import Any
 
 from torch import Tensor
 
 from meshwright._torch import OpOverload
 from meshwright.errors import MeshwrightError
 
-if TYPE_CHECKING:
-    from meshwright.tensor.sharded import ShardedTensor
-
 
 class Watcher:
-    """Gives the tensors on one memory special care as dispatch meets them."""
+    """Gives the sharded tensors on one memory special care as dispatch meets them."""
 
     __slots__ = ()
 
-    def read(self, tensor: ShardedTensor, for_activation: bool = False) -> ShardedTensor:
+    def read(self, tensor: Any, for_activation: bool = False) -> Any:
         """The tensor to use in `tensor`'s place. May communicate."""
+        self.peek(tensor)
         return tensor
 
-    def peek(self, tensor: ShardedTensor) -> None:
+    def peek(self, tensor: Any) -> None:
         """The shard is about to be handed out. Must not communicate."""
 
-    def viewed(self, base: ShardedTensor, view: ShardedTensor, recipe: ViewRecipe) -> None:
+    def viewed(self, base: Any, view: Any, recipe: ViewRecipe) -> None:
         """A view was made."""
 
     def written(self) -> None:
@@ -66,11 +64,7 @@ class Unfilled(Watcher):
         self.name = name
         self.successor: Watcher | None = None
 
-    def read(self, tensor: ShardedTensor, for_activation: bool = False) -> ShardedTensor:
-        self.peek(tensor)
-        return tensor
-
-    def peek(self, tensor: ShardedTensor) -> None:
+    def peek(self, tensor: Any) -> None:
         raise MeshwrightError(
             f"{self.name} has no values: the model was built on the meta device. Fill it with "
             "mw.load(name_or_folder, model), or from the seed with mw.load(None, model)"

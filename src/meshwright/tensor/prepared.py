@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,14 +23,18 @@ from meshwright.rules.call import (
     map_leaves,
     written_arguments,
 )
-from meshwright.rules.kernels import kernel_for, returns_one
+from meshwright.rules.kernels import kernel_for, quickest, returns_one
 from meshwright.rules.solver import Decision, decide
-from meshwright.tensor import aliases, direct, order, sharded, whole
+from meshwright.tensor import aliases, order, whole
 from meshwright.tensor.memory import Memory
+from meshwright.tensor.sharded import (
+    ShardedTensor,
+    copy_of,
+    layout_of,
+    overwrite,
+    wrap,
+)
 from meshwright.tensor.spec import Spec
-
-if TYPE_CHECKING:
-    from meshwright.tensor.sharded import ShardedTensor
 
 
 def prepare(
@@ -43,7 +47,7 @@ def prepare(
 ) -> Prepared | None:
     """None if the op has to run whole."""
     written = written_arguments(op)
-    if written not in ((), ("self",)) or (written and type(args[0]) is not sharded.ShardedTensor):
+    if written not in ((), ("self",)) or (written and type(args[0]) is not ShardedTensor):
         return None
     try:
         returned = whole.fake_results(op, args, kwargs)
@@ -55,7 +59,7 @@ def prepare(
     grid = _grid_for(op, tensors, backward)
 
     def describe(tensor: Any) -> Operand:
-        if isinstance(tensor, sharded.ShardedTensor):
+        if isinstance(tensor, ShardedTensor):
             return tensor._spec.operand
         return Operand(Layout.replicated(grid, tensor.shape), tensor.dtype)
 
@@ -68,7 +72,7 @@ def prepare(
 
 def _grid_for(op: Any, tensors: list[Tensor], backward: bool) -> Grid:
     """Across pipeline stages, run where the written tensor is, or the weight, or further on."""
-    spread = [tensor for tensor in tensors if isinstance(tensor, sharded.ShardedTensor)]
+    spread = [tensor for tensor in tensors if isinstance(tensor, ShardedTensor)]
     whole.common_grid(op, spread)
     if written_arguments(op):
         return spread[0]._spec.layout.grid
@@ -127,15 +131,14 @@ class Prepared:
         self.movers = [
             (index, resharder(source, target, tensors[index].dtype, tensors[index].device))
             for index, source, target in self.moves
-            if not self.decomposes
-            and (self.is_here or type(tensors[index]) is sharded.ShardedTensor)
+            if not self.decomposes and (self.is_here or type(tensors[index]) is ShardedTensor)
         ]
         self.function: Any = call.op
         self.changes: dict[str, Any] = {}
         if self.is_here and not decision.decomposes:
             device = next(spec.device for spec in self.specs if spec)
             kernel = kernel_for(decision, grid.coordinate(rank), device)
-            self.function = direct.quickest(kernel.function or call.op)
+            self.function = quickest(kernel.function or call.op)
             self.changes = dict(kernel.changes)
         names = list(bind(call.op, (), {}))[: len(call.args)]
         self.changes_by_position = [
@@ -186,14 +189,14 @@ class Prepared:
         if self.is_view:
             return self.views(returned, args, kwargs)
         if self.is_written:
-            sharded.overwrite(args[0], returned, self.specs[0].layout)
+            overwrite(args[0], returned, self.specs[0].layout)
             return args[0]
         if self.single:
             return self._result(0, returned)
         return [self._result(index, local) for index, local in enumerate(returned)]
 
     def _moved(self, tensors: list[Any]) -> list[Tensor]:
-        shards = [t._local if type(t) is sharded.ShardedTensor else t for t in tensors]
+        shards = [t._local if type(t) is ShardedTensor else t for t in tensors]
         for index, reshard in self.movers:
             shards[index] = reshard(shards[index])
         if self.is_view:
@@ -203,7 +206,7 @@ class Prepared:
     def _decompose(self, args: Any, kwargs: dict[str, Any], tensors: list[Any]) -> Any:
         operands = list(tensors)
         for index, _, target in self.moves:
-            operands[index] = sharded.copy_of(tensors[index], target)
+            operands[index] = copy_of(tensors[index], target)
         taken = iter(operands)
         moved_args, moved_kwargs = map_leaves(Tensor, lambda _: next(taken), args, kwargs)
         assert self.decision.signature.decomposition is not None
@@ -225,7 +228,7 @@ class Prepared:
             local, spec = reshard_local(local, spec.layout, settled), spec.relaid(settled)
         elif local.stride() != self.strides[index]:
             local = spec.conforming(local)
-        result = sharded.wrap(local, spec)
+        result = wrap(local, spec)
         if spec.layout.is_partial:
             result._memory.partial_shard = local
         return result
@@ -238,9 +241,9 @@ class Prepared:
         memory: Memory = base._memory
         views: Any
         if self.single:
-            views = sharded.wrap(shards, self.specs[0], memory)
+            views = wrap(shards, self.specs[0], memory)
         else:
-            views = [sharded.wrap(t, s, memory) for t, s in zip(shards, self.specs, strict=True)]
+            views = [wrap(t, s, memory) for t, s in zip(shards, self.specs, strict=True)]
         if self.moves:
             return aliases.mirrored(views, self.op, args, kwargs)
         if memory.watcher is not None:
@@ -251,24 +254,24 @@ class Prepared:
 
 def _whole_if_scalar(result: Any) -> Any:
     """A decomposition may end in a view, which leaves a scalar as it lies."""
-    if not isinstance(result, sharded.ShardedTensor) or result.ndim:
+    if not isinstance(result, ShardedTensor) or result.ndim:
         return result
-    layout = sharded.layout_of(result)
+    layout = layout_of(result)
     if not (layout.is_partial or layout.grid.parent) or not order.may_reduce_result(layout.grid):
         return result
     target = Layout.replicated(layout.grid.parent or layout.grid, ())
-    return sharded.wrap(reshard_local(result._local, layout, target), result._spec.fresh(target))
+    return wrap(reshard_local(result._local, layout, target), result._spec.fresh(target))
 
 
 def _with_strides(result: Any, promised: Spec | None) -> Any:
     """A decomposition's result, with the strides that the op itself would have given it."""
-    if promised is None or not isinstance(result, sharded.ShardedTensor):
+    if promised is None or not isinstance(result, ShardedTensor):
         return result
     pairs = zip(result.shape, result._spec.strides, promised.strides, strict=True)
     if all(size == 1 or stride == wanted for size, stride, wanted in pairs):
         return result
-    spec = promised.relaid(sharded.layout_of(result))
-    return sharded.wrap(spec.empty_local().copy_(result._local), spec)
+    spec = promised.relaid(layout_of(result))
+    return wrap(spec.empty_local().copy_(result._local), spec)
 
 
 def _axes_reduced(source: Layout, target: Layout) -> list[str]:

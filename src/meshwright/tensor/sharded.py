@@ -1,4 +1,7 @@
-"""`ShardedTensor`: a tensor with the global shape, of which this rank holds a part."""
+"""`ShardedTensor`: a tensor with the global shape, of which this rank holds a part.
+
+Here are the class and its changes of layout. Its ops are in `dispatch`, which builds on these.
+"""
 
 from __future__ import annotations
 
@@ -15,9 +18,9 @@ from meshwright.errors import LayoutError, MeshwrightError
 from meshwright.layout.drawing import draw
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import Grid, Mesh
-from meshwright.layout.placement import Requests
+from meshwright.layout.placement import Partial, Requests
 from meshwright.rules.call import Operand
-from meshwright.tensor import differentiable, dispatch, dtensor, order, whole
+from meshwright.tensor import dtensor, order
 from meshwright.tensor.memory import Memory
 from meshwright.tensor.spec import Spec, everywhere
 
@@ -34,18 +37,12 @@ class ShardedTensor(Tensor):
     def __new__(cls, local: Tensor, spec: Spec, memory: Memory | None = None) -> ShardedTensor:
         return wrap(local, spec, memory)
 
-    @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        # `dispatch` imports this module, so it takes this method's place at the first op.
-        ShardedTensor.__torch_dispatch__ = classmethod(dispatch.dispatch)  # type: ignore[assignment, method-assign]
-        return dispatch.dispatch(cls, op, types, args, kwargs)
-
     def reshard(self, placements: Requests, mesh: Mesh | None = None) -> ShardedTensor:
         """The same values in another layout, on this mesh or any other. All ranks call it."""
         if has_torch_function_unary(self):
             return handle_torch_function(ShardedTensor.reshard, (self,), self, placements, mesh)
         grid = self._spec.layout.grid if mesh is None else Grid.of(mesh, world.world_size())
-        moved = differentiable.relayout(self, Layout.resolve(grid, self.shape, placements))
+        moved = relayout(self, Layout.resolve(grid, self.shape, placements))
         if mesh is not None and mesh.device is not None:
             return moved.to(world.local_device(mesh.device))  # type: ignore[return-value]
         return moved
@@ -54,13 +51,13 @@ class ShardedTensor(Tensor):
         """The plain tensor, on every rank. All ranks call it."""
         if has_torch_function_unary(self):
             return handle_torch_function(ShardedTensor.full, (self,), self)
-        return differentiable.Full.apply(self)
+        return _Full.apply(self)
 
     def local(self) -> Tensor:
         """This rank's shard, sharing its memory; empty off the mesh. Never communicates."""
         if has_torch_function_unary(self):
             return handle_torch_function(ShardedTensor.local, (self,), self)
-        return differentiable.Local.apply(self)
+        return _Local.apply(self)
 
     def draw(self) -> str:
         """A picture of which rank holds what, for the terminal. Never communicates."""
@@ -68,7 +65,8 @@ class ShardedTensor(Tensor):
 
     def to_dtensor(self) -> Tensor:
         """The same values as torch's DTensor. All ranks call it."""
-        return dtensor.to_dtensor(self)
+        layout = dtensor.chunked(layout_of(self))
+        return dtensor.assemble(relayout(self, layout).local(), layout)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         layout = self._spec.layout
@@ -85,12 +83,12 @@ class ShardedTensor(Tensor):
         )
 
     def tolist(self) -> Any:
-        return whole.plain(self).tolist()
+        return plain(self).tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
         if self.requires_grad and not force:
             raise MeshwrightError("this tensor requires grad: use tensor.detach().numpy()")
-        array = whole.plain(self).numpy(force=force)
+        array = plain(self).numpy(force=force)
         array.flags.writeable = False  # a copy: writes would not reach the shards
         return array
 
@@ -112,16 +110,16 @@ class ShardedTensor(Tensor):
     def requires_grad_(self, mode: bool = True) -> ShardedTensor:
         super().requires_grad_(mode)
         if mode and self.is_leaf:
-            differentiable.lay_out_gradient(self)
+            lay_out_gradient(self)
         return self
 
     def register_hook(self, hook: Any) -> Any:
         """Whatever layout a hook gives a leaf's gradient, it ends up in the leaf's."""
         handle = super().register_hook(hook)
-        if self.is_leaf and not isinstance(hook, differentiable.GradientLayout):
+        if self.is_leaf and not isinstance(hook, GradientLayout):
             if last := vars(self).get("_last_hook"):
                 last.remove()
-            self._last_hook = super().register_hook(differentiable.GradientLayout(self))
+            self._last_hook = super().register_hook(GradientLayout(self))
         return handle
 
     @property  # type: ignore[override]
@@ -218,6 +216,23 @@ def full_of(tensor: Tensor) -> Tensor:
     return copy_of(tensor, everywhere(tensor._spec.layout))._local
 
 
+def plain(tensor: Tensor) -> Tensor:
+    """A copy of the whole on each rank of the tensor's mesh, outside autograd."""
+    if not isinstance(tensor, ShardedTensor):
+        return tensor.detach().clone()
+    grid = tensor._spec.layout.grid.parent or tensor._spec.layout.grid
+    require_member(grid, "reading the values")
+    return copy_of(tensor, Layout.replicated(grid, tensor.shape))._local
+
+
+def require_member(grid: Grid, action: str) -> None:
+    if world.rank() not in grid:
+        raise MeshwrightError(
+            f"{action} needs a tensor on {grid}, which rank {world.rank()} is not part of: "
+            "call tensor.full() on every rank first"
+        )
+
+
 def overwrite(tensor: ShardedTensor, local: Tensor, layout: Layout) -> None:
     """Give a tensor, in its own layout, the values of which `local` is a shard under `layout`."""
     own = tensor._spec.layout
@@ -227,3 +242,141 @@ def overwrite(tensor: ShardedTensor, local: Tensor, layout: Layout) -> None:
     if moved is not tensor._local:
         tensor._local.copy_(moved.clone() if _torch.shares_memory(moved, tensor._local) else moved)
     tensor._memory.note_write()
+
+
+def relayout(tensor: Tensor, target: Layout) -> ShardedTensor:
+    """Any tensor, plain or sharded, under `target`, in a way that autograd can follow.
+
+    A gradient is a global value like any other, so it is right in any layout. The functions below
+    hand it back in the layout of the forward value, where the ops before them will want it.
+    """
+    if isinstance(tensor, ShardedTensor) and layout_of(tensor) is target:
+        return tensor
+    return _Relayout.apply(tensor, target)
+
+
+class _Relayout(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, target: Layout) -> Tensor:
+        is_sharded = isinstance(tensor, ShardedTensor)
+        ctx.source = layout_of(tensor).reduced() if is_sharded else None
+        ctx.target = target
+        return copy_of(tensor, target)
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:  # type: ignore[override]
+        return copy_of(tangent, ctx.target)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        if ctx.source is not None:
+            return relayout(grad, ctx.source), None
+        return (grad.full() if isinstance(grad, ShardedTensor) else grad), None
+
+
+class _Full(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: ShardedTensor) -> Tensor:
+        ctx.source, ctx.made_plain = layout_of(tensor).reduced(), True
+        return full_of(tensor)
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor) -> Tensor:  # type: ignore[override]
+        return full_of(tangent)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return relayout(grad, ctx.source)
+
+
+class _Local(torch.autograd.Function):
+    """Ranks that hold the same shard are taken to do the same with it."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: ShardedTensor) -> Tensor:
+        if tensor._memory.watcher is not None:
+            tensor._memory.watcher.peek(tensor)
+        ctx.held, ctx.made_plain = tensor._spec.layout, True
+        if tensor._spec.layout.is_partial and tensor._memory.partial_shard is not None:
+            return tensor._local.clone()  # a later op may reduce this memory where it lies
+        return tensor._local.detach()
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor) -> Tensor:  # type: ignore[override]
+        return copy_of(tangent, ctx.held)._local
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        # Autograd cannot see that two results share a gradient's memory, and would keep both.
+        return FromLocal.apply(full_of(grad).clone(), ctx.held.reduced())
+
+
+class FromLocal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, layout: Layout) -> Tensor:
+        ctx.layout, ctx.shape = layout, local.shape
+        spec = Spec(Operand(layout, local.dtype), local.device)
+        if world.rank() not in layout.grid:
+            return ShardedTensor(spec.empty_local(), spec)
+        return ShardedTensor(spec.conforming(local.detach()), spec)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        layout = ctx.layout
+        local = relayout(grad, layout.reduced()).local().clone()
+        for placement, size in zip(layout.placements, layout.grid.sizes, strict=True):
+            if isinstance(placement, Partial) and placement.op in ("max", "min"):
+                raise LayoutError(f"the terms of {placement} have no gradient: detach them")
+            if placement == Partial("avg"):
+                local = local / size
+        return (local if world.rank() in layout.grid else local.new_zeros(ctx.shape)), None
+
+
+class GradientLayout:
+    """The hook that gives a leaf's gradient the leaf's own layout."""
+
+    def __init__(self, leaf: ShardedTensor) -> None:
+        self._layout, self._is_weight = leaf._spec.layout.reduced(), leaf._spec.operand.is_weight
+        grid, self._tag = self._layout.grid, order.tag_of(leaf)
+        self._ranks, self._spec = (grid.parent or grid).ranks, leaf._spec
+        self._kind: Any = None
+
+    def __call__(self, grad: Tensor | None) -> Tensor | None:
+        if grad is None:
+            return None
+        if self._is_weight:
+            order.arrivals[self._ranks] = hash((order.arrivals[self._ranks], self._tag))
+            if order.watch:
+                grad._tag = self._tag  # type: ignore[attr-defined]
+        if torch.is_grad_enabled():  # a gradient of a gradient is being prepared
+            return relayout(grad, self._layout)
+        if (kind := (grad.dtype, grad.device)) != self._kind:
+            self._kind = kind
+            self._spec = Spec(Operand(self._layout, grad.dtype, self._is_weight), grad.device)
+        spec = self._spec
+        if _is_ready(grad, spec):
+            grad._spec = spec  # type: ignore[attr-defined]
+            return None
+        # Autograd may keep this tensor and add to it, so it needs memory of its own.
+        return ShardedTensor(spec.conforming(copy_of(grad, self._layout)._local), spec)
+
+
+def _is_ready(grad: Tensor, spec: Spec) -> bool:
+    """Whether a gradient needs no copy: autograd then makes one only if others hold it too."""
+    if not isinstance(grad, ShardedTensor) or grad._memory.watcher is not None:
+        return False
+    held = grad._spec
+    return held.layout is spec.layout and held.strides == spec.strides and not held.offset
+
+
+def lay_out_gradient(leaf: ShardedTensor) -> None:
+    if not any(isinstance(hook, GradientLayout) for hook in _torch.gradient_hooks(leaf)[0]):
+        leaf.register_hook(GradientLayout(leaf))
+
+
+def lay_out_like(leaf: Tensor) -> None:
+    """Give a gradient that was assigned, and so passed no hook, its leaf's layout."""
+    if not isinstance(leaf, ShardedTensor) or (grad := leaf.grad) is None:
+        return
+    if not isinstance(grad, ShardedTensor) or grad._spec.layout is not leaf._spec.layout:
+        leaf.grad = copy_of(grad, leaf._spec.layout)

@@ -10,24 +10,28 @@ import warnings
 from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from meshwright import _torch
 from meshwright.comm import world
-from meshwright.errors import InexactError, LayoutError, MeshwrightError
+from meshwright.errors import InexactError, LayoutError
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import Grid
 from meshwright.rules.call import Operand, bind, leaves, map_leaves, written_arguments
 from meshwright.rules.randomness import draw_key
 from meshwright.rules.table import rule_for
-from meshwright.tensor import aliases, order, sharded
+from meshwright.tensor import aliases, order
+from meshwright.tensor.sharded import (
+    ShardedTensor,
+    copy_of,
+    overwrite,
+    require_member,
+    wrap,
+)
 from meshwright.tensor.spec import Spec
-
-if TYPE_CHECKING:
-    from meshwright.tensor.sharded import ShardedTensor
 
 _READS = ("_local_scalar_dense", "equal", "allclose")
 """Ops whose purpose is to read the whole, so that gathering is no surprise."""
@@ -62,21 +66,6 @@ def common_grid(op: Any, tensors: Sequence[ShardedTensor]) -> Grid:
                 "tensor.reshard(placements, mesh)"
             )
     return grids[0]
-
-
-def plain(tensor: ShardedTensor) -> Tensor:
-    """A copy of the whole on each rank of the tensor's mesh."""
-    grid = _checked(common_grid("reading", [tensor]), "reading the values")
-    return sharded.copy_of(tensor, Layout.replicated(grid, tensor.shape))._local
-
-
-def _checked(grid: Grid, action: str) -> Grid:
-    if world.rank() not in grid:
-        raise MeshwrightError(
-            f"{action} needs a tensor on {grid}, which rank {world.rank()} is not part of: "
-            "call tensor.full() on every rank first"
-        )
-    return grid
 
 
 def fake_results(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -115,36 +104,36 @@ def _fake_mode() -> Any:
 
 
 def run_whole(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    tensors = list(leaves(sharded.ShardedTensor, args, kwargs))
+    tensors = list(leaves(ShardedTensor, args, kwargs))
     grid, arguments = common_grid(op, tensors), bind(op, args, kwargs)
     written = list(leaves(Tensor, [arguments[name] for name in written_arguments(op)], {}))
     if _torch.op_name(op).startswith("as_strided") and not aliases.is_dense(tensors[0]):
         raise InexactError(f"{op} on a slice of a sharded tensor: call contiguous() on it first")
-    writes_plain = any(type(tensor) is not sharded.ShardedTensor for tensor in written)
+    writes_plain = any(type(tensor) is not ShardedTensor for tensor in written)
     wholes = {id(tensor): tensor for tensor in tensors}
-    wholes = {key: _gathered(tensor, grid) for key, tensor in wholes.items()}
+    wholes = {key: copy_of(t, Layout.replicated(grid, t.shape))._local for key, t in wholes.items()}
     if _torch.op_name(op) not in _READS and not (writes_plain and rule_for(op)):
         warn_gathered(op, sum(t.nbytes for t in tensors if not t._spec.layout.is_replicated))
     is_here = world.rank() in grid
     with _same_randomness(op, arguments.get("generator"), grid, tensors[0].device):
         if is_here:
             plain_args, plain_kwargs = map_leaves(
-                sharded.ShardedTensor, lambda t: wholes[id(t)], args, kwargs
+                ShardedTensor, lambda t: wholes[id(t)], args, kwargs
             )
             with _torch.honouring_lazy_flags():
                 returned = op(*plain_args, **plain_kwargs)
         else:
             returned = _from_outside(op, args, kwargs, grid, writes_plain)
     for tensor in written:
-        if isinstance(tensor, sharded.ShardedTensor):
+        if isinstance(tensor, ShardedTensor):
             if is_here and wholes[id(tensor)].shape != tensor.shape:
                 raise InexactError(f"{op} would resize a sharded tensor: give it the final shape")
-            sharded.overwrite(tensor, wholes[id(tensor)], Layout.replicated(grid, tensor.shape))
+            overwrite(tensor, wholes[id(tensor)], Layout.replicated(grid, tensor.shape))
     originals = {id(wholes.get(id(tensor), tensor)): tensor for tensor in written}
     is_weight = all(tensor._spec.operand.is_weight for tensor in tensors)
 
-    def wrap(result: Any) -> Any:
-        if type(result) is sharded.ShardedTensor or not isinstance(result, Tensor):
+    def wrap_one(result: Any) -> Any:
+        if type(result) is ShardedTensor or not isinstance(result, Tensor):
             return result
         if id(result) in originals:
             return originals[id(result)]
@@ -155,20 +144,16 @@ def run_whole(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
                 result = result.clone()
         operand = Operand(Layout.replicated(grid, result.shape), result.dtype, is_weight)
         spec = Spec(operand, result.device, result.stride(), result.storage_offset())
-        return sharded.wrap(result if is_here else spec.empty_local(), spec)
+        return wrap(result if is_here else spec.empty_local(), spec)
 
     def wrap_all(results: Any) -> Any:
         is_many = isinstance(results, list | tuple)
-        return type(results)(map(wrap_all, results)) if is_many else wrap(results)
+        return type(results)(map(wrap_all, results)) if is_many else wrap_one(results)
 
     wrapped = wrap_all(returned)
     if op.is_view:
         wrapped = aliases.mirrored(wrapped, op, args, kwargs)
     return wrapped
-
-
-def _gathered(tensor: ShardedTensor, grid: Grid) -> Tensor:
-    return sharded.copy_of(tensor, Layout.replicated(grid, tensor.shape))._local
 
 
 def _from_outside(
@@ -181,7 +166,7 @@ def _from_outside(
             return (
                 args[0] if written_arguments(op) == ("self",) and returned is not None else returned
             )
-    return _checked(grid, str(op))
+    return require_member(grid, str(op))
 
 
 def agreed_key(key: Tensor, grid: Grid, tag: int) -> Tensor:

@@ -27,7 +27,7 @@ from meshwright.eager.styles import join_batch_chunks
 from meshwright.errors import MeshwrightError
 from meshwright.placement.arrange import evaluating
 from meshwright.tensor import order
-from meshwright.tensor.differentiable import lay_out_like
+from meshwright.tensor.sharded import lay_out_like
 from meshwright.train.allocator import keep_freed_memory
 from meshwright.train.shared_update import shared_layouts
 from meshwright.train.static.program import Program

@@ -15,9 +15,8 @@ from torch import Tensor, nn
 from meshwright._torch import in_backward
 from meshwright.eager.precision import DTYPES
 from meshwright.plan.plan import Plan
-from meshwright.tensor import whole
 from meshwright.tensor.nested import tensors_of
-from meshwright.tensor.sharded import ShardedTensor
+from meshwright.tensor.sharded import plain
 
 _TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 
@@ -82,8 +81,7 @@ def tolerance_for(model: nn.Module, plan: Plan) -> float:
 
 def plain_copy(tensor: Tensor) -> Tensor:
     """The whole, on the CPU. Every rank of the tensor's mesh calls it."""
-    is_sharded = isinstance(tensor, ShardedTensor)
-    return (whole.plain(tensor) if is_sharded else tensor.detach().clone()).cpu()  # type: ignore[arg-type]
+    return plain(tensor).cpu()
 
 
 def _size(tensor: Tensor | None) -> float:

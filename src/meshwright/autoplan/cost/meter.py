@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 
 from meshwright import _torch
-from meshwright.autoplan.cost.cluster import Cluster
+from meshwright.autoplan.cost.hardware import Hardware
 from meshwright.capture.ir import Node, Value
 from meshwright.capture.printer import op_label
 from meshwright.compiler.codegen.lower import Lowering
 from meshwright.compiler.pipeline.costs import flops
-from meshwright.rules.call import bind, hashable, leaves, map_leaves
+from meshwright.rules.call import bind, hashable, leaves, map_leaves, written_arguments
 
 Shape = tuple[int, ...]
 
@@ -45,7 +45,7 @@ class OpCost(NamedTuple):
     is_half: bool = False
     paged: int = 0
 
-    def seconds(self, cluster: Cluster) -> float:
+    def seconds(self, cluster: Hardware) -> float:
         if not self.touched:
             return cluster.op_latency * _VIEW_SHARE
         rate = cluster.half_flops if self.is_half else cluster.flops
@@ -112,11 +112,7 @@ class Counting(_torch.DispatchMode):
 
 def _work(op: Any, named: dict[str, Any], operands: list[Tensor], fresh: list[Tensor]) -> OpCost:
     name = _torch.op_name(op)
-    changed = [
-        named[argument.name]
-        for argument in _torch.schema_of(op).arguments
-        if argument.alias_info is not None and argument.alias_info.is_write
-    ]
+    changed = [named[argument] for argument in written_arguments(op)]
     written = [*fresh, *leaves(Tensor, changed, {})]
     writes, reads = sum(map(_bytes, written)), sum(map(_bytes, operands))
     fresh_pages = sum(paged(_bytes(tensor)) for tensor in fresh)

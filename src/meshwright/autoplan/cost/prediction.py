@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from meshwright.autoplan.cost.cluster import Cluster
+from meshwright.autoplan.cost.hardware import Hardware
 from meshwright.autoplan.cost.update import UpdateCost, Weight
 from meshwright.layout.reshard import Move
 from meshwright.schedule.actions import Action
@@ -66,11 +66,9 @@ class RankUse:
 @dataclass
 class Prediction:
     ranks: list[RankUse]
-    is_scaled: bool
-    """Whether it is put together from a few layers and microbatches, or read off all of them."""
 
     def add_update(
-        self, cost: UpdateCost, copies: list[int], cluster: Cluster, replicas: int
+        self, cost: UpdateCost, copies: list[int], cluster: Hardware, replicas: int
     ) -> None:
         """The gradients' norm takes all ranks. `copies` are the gradients to copy on each."""
         hosts = -(-cluster.devices // cluster.per_host)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from meshwright.autoplan.cost.cluster import Cluster
+from meshwright.autoplan.cost.hardware import Hardware
 from meshwright.autoplan.cost.meter import Meter
 from meshwright.autoplan.cost.prediction import Prediction, RankUse, Span, Traffic, add_traffic
 from meshwright.autoplan.cost.update import UpdateCost, Weight
@@ -27,7 +27,7 @@ class Tick(NamedTuple):
 
 
 def walk_rank(
-    step: Partitioned, pipeline_rank: int, cluster: Cluster, meter: Meter
+    step: Partitioned, pipeline_rank: int, cluster: Hardware, meter: Meter
 ) -> tuple[Walk, dict[str, Weight]]:
     """The walk of the device that holds most, and its weights. `mark_parts` comes first."""
     program, grid = program_for(step, pipeline_rank, []), step.setup.mesh.stage(pipeline_rank)
@@ -113,13 +113,13 @@ def traffic_of(event: Event) -> dict[str, Traffic]:
     return {transfer.label: Traffic(1, transfer.size, transfer.seconds)}
 
 
-def replay(step: Partitioned, cluster: Cluster, meter: Meter, update: UpdateCost) -> Prediction:
+def replay(step: Partitioned, cluster: Hardware, meter: Meter, update: UpdateCost) -> Prediction:
     """From every node that every pipeline rank runs. Changes `step`."""
     mark_parts(step, lambda node: node.stage or 0)
     stages = range(step.schedule.ranks)
     walks, weights = zip(*(walk_rank(step, at, cluster, meter) for at in stages), strict=True)
     ticks = play(walks, [step.setup.mesh.stage(at) for at in stages], cluster.overlap)
-    prediction = Prediction([], is_scaled=False)
+    prediction = Prediction([])
     for walk, held, passed in zip(walks, weights, ticks, strict=True):
         use = RankUse(list(held.values()), walk.input_bytes())
         for event, tick in zip(walk.events, passed, strict=True):

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
-from meshwright.autoplan.cost.cluster import Cluster
+from meshwright.autoplan.cost.hardware import Hardware
 from meshwright.autoplan.cost.meter import Meter
 from meshwright.autoplan.cost.prediction import Prediction, RankUse, Span, Traffic, add_traffic
 from meshwright.autoplan.cost.replay import play, traffic_of, walk_rank
@@ -79,7 +79,7 @@ class Profile:
     """`step` has one stage; part `i + 1` starts at position `starts[i]`. It is changed."""
 
     def __init__(
-        self, step: Partitioned, starts: Sequence[int], cluster: Cluster, meter: Meter
+        self, step: Partitioned, starts: Sequence[int], cluster: Hardware, meter: Meter
     ) -> None:
         self.parts = [PartCost() for _ in range(len(starts) + 1)]
         self.played = min(_PLAYED, step.setup.microbatches)
@@ -174,7 +174,7 @@ def scale(
     stages: Sequence[Sequence[int]],
     schedule_name: str,
     microbatches: int,
-    cluster: Cluster,
+    cluster: Hardware,
     update: UpdateCost,
 ) -> Prediction:
     """`stages` lists each stage's parts, and `profiles` has one for each pipeline rank."""
@@ -242,7 +242,7 @@ def scale(
         last = use.spans[-1]
         level = last.level - profile.shared - size
         use.spans[-1] = last._replace(end=last.end + lending, level=level)
-    prediction = Prediction(uses, is_scaled=True)
+    prediction = Prediction(uses)
     copies = [int(profile.copied_share * use.weight_bytes) for use in uses]
     prediction.add_update(update, copies, cluster, profile.replicas)
     return prediction

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from meshwright.autoplan.cost.cluster import Cluster
+from meshwright.autoplan.cost.hardware import Hardware
 from meshwright.autoplan.cost.meter import Counting, OpCost, paged
 from meshwright.tensor.nested import tensors_of
 
@@ -39,7 +39,7 @@ class UpdateCost:
     ops: float
 
     @staticmethod
-    def of(optimizer: torch.optim.Optimizer | None, cluster: Cluster) -> UpdateCost:
+    def of(optimizer: torch.optim.Optimizer | None, cluster: Hardware) -> UpdateCost:
         """One that cannot be copied, or none, counts as a default AdamW."""
         if optimizer is not None:
             accepted = inspect.signature(type(optimizer)).parameters
@@ -59,7 +59,7 @@ class UpdateCost:
         largest = max(sizes, default=0)
         return int(self.scratch_of_largest * largest + self.scratch_of_all * sum(sizes))
 
-    def seconds(self, weights: Iterable[Weight], parameters: int, cluster: Cluster) -> float:
+    def seconds(self, weights: Iterable[Weight], parameters: int, cluster: Hardware) -> float:
         """`parameters` counts those of all stages, since every rank walks through them all."""
         sizes = _trained(weights)
         passes = [*self.passes, ("mul_", _NORM_AND_CLIP)]
@@ -75,7 +75,7 @@ def _trained(weights: Iterable[Weight]) -> list[int]:
     return [weight.updated for weight in weights if weight.updated]
 
 
-def _probe(kind: Any, options: dict[str, Any], cluster: Cluster) -> UpdateCost:
+def _probe(kind: Any, options: dict[str, Any], cluster: Hardware) -> UpdateCost:
     if cluster.device == "cuda" and options.get("foreach", False) is None:
         options = {**options, "foreach": not options.get("fused")}
     size = _SIDE * _SIDE * 4

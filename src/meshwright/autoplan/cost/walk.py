@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from meshwright.autoplan.cost.cluster import Cluster
+from meshwright.autoplan.cost.hardware import Hardware
 from meshwright.autoplan.cost.meter import Meter, OpCost, Shape, dense_strides, is_dense, paged
 from meshwright.capture.ir import Builtin, Graph, Node, Role, Sink, Source, Value
 from meshwright.capture.printer import bytes_moved, op_label
@@ -80,7 +80,7 @@ class _Allocation:
 class Walk:
     """Levels leave out the program's inputs, but include what belongs to `SHARED`."""
 
-    def __init__(self, program: Graph, grid: Grid, rank: int, cluster: Cluster, meter: Meter):
+    def __init__(self, program: Graph, grid: Grid, rank: int, cluster: Hardware, meter: Meter):
         self.program, self.rank, self.cluster, self.meter = program, rank, cluster, meter
         self.lowering = Lowering(program, rank, grid.coordinate(rank))
         self.events: list[Event] = []

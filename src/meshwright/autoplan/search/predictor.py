@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from meshwright.autoplan.cost.cluster import Cluster
+from meshwright.autoplan.cost.hardware import Hardware
 from meshwright.autoplan.cost.meter import PAGED_BYTES, Meter
 from meshwright.autoplan.cost.prediction import Prediction
 from meshwright.autoplan.cost.replay import replay
@@ -68,7 +68,7 @@ class Predictor:
         self,
         model: nn.Module,
         example: Any,
-        cluster: Cluster,
+        cluster: Hardware,
         loss_fn: LossFunction | None = None,
         optimizer: torch.optim.Optimizer | None = None,
         precision: str | None = None,
@@ -100,7 +100,7 @@ class Predictor:
         parts = lengthened(points, stacks)
         return (short, points, parts) if parts else self._shorten([])
 
-    def _profile(self, choice: Choice, cluster: Cluster) -> Profile:
+    def _profile(self, choice: Choice, cluster: Hardware) -> Profile:
         step = self._partitioned(self.short, choice, choice.plan(self.precision), choice.schedule)
         points = [(name, SplitPoint.BEGINNING) for name in self.points]
         starts = [start or 0 for start in boundaries(step.graph, points)]
@@ -263,5 +263,5 @@ class Predictor:
             return self.replayed(choice)
         return prediction
 
-    def _cluster_of(self, choice: Choice) -> Cluster:
+    def _cluster_of(self, choice: Choice) -> Hardware:
         return replace(self.cluster, devices=choice.dp * choice.pp * choice.tp)

@@ -1,4 +1,4 @@
-"""What a model wrapped by peft needs: its base's names, fresh adapters, and their files."""
+"""What a model wrapped by peft needs: its base's names, and its adapters' files."""
 
 import contextlib
 import copy
@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from meshwright.checkpoint.huggingface.conversion import is_transformers_model
+from meshwright.checkpoint.seeding import is_tuner_layer
 from meshwright.checkpoint.slots import Slot
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
@@ -19,10 +20,6 @@ _WRAPPING = re.compile(r"\b(base_layer|original_module|token_adapter|modules_to_
 
 def is_wrapped(model: nn.Module) -> bool:
     return "peft" in sys.modules and bool(getattr(model, "peft_config", None))
-
-
-def is_tuner_layer(module: nn.Module) -> bool:
-    return hasattr(type(module), "adapter_layer_names") and hasattr(module, "base_layer")
 
 
 def base_of(model: Any) -> Any:
@@ -45,20 +42,6 @@ def base_names(model: nn.Module, slots: list[Slot]) -> dict[str, list[Slot]]:
             if name.startswith(prefix) and all(step == "base_layer" for step in steps):
                 found.setdefault(_WRAPPING.sub("", name.removeprefix(prefix)), []).append(slot)
     return found
-
-
-def initialize(model: nn.Module, layer: Any) -> None:
-    """Seed a layer's LoRA weights. Other methods, and other starts, need the base's values."""
-    if not hasattr(layer, "reset_lora_parameters"):
-        return
-    holder: Any = next(module for module in model.modules() if is_wrapped(module))
-    for name, config in holder.peft_config.items():
-        start = getattr(config, "init_lora_weights", None)
-        if start in (True, False, "gaussian"):
-            for linears in (layer.lora_A, layer.lora_B):
-                if name in linears:
-                    linears[name].reset_parameters()
-            layer.reset_lora_parameters(name, start)
 
 
 def folder_of(adapter: str) -> str:

@@ -9,27 +9,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from meshwright._torch import raw_callable
 from meshwright.capture.ir import Builtin, Node, Value
 from meshwright.compiler.codegen.lower import Instruction
-
-aten = torch.ops.aten
-
-_QUICK: dict[Any, Callable[..., Any]] = {
-    aten.reshape.default: Tensor.reshape,
-    aten.t.default: Tensor.t,
-    aten.transpose.int: Tensor.transpose,
-    aten.expand.default: Tensor.expand,
-    aten.mm.default: torch.mm,
-    aten.add.Tensor: torch.add,
-    aten.mul.Tensor: torch.mul,
-    aten.neg.default: torch.neg,
-    aten.cat.default: torch.cat,
-}
-"""The same ops through bindings that parse their arguments faster."""
+from meshwright.rules.kernels import quickest
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,10 +63,6 @@ def generate(
     source = "def program(inputs):\n    " + "\n    ".join(lines)
     exec(compile(source, "<meshwright program>", "exec"), constants)
     return constants["program"]
-
-
-def quickest(function: Any) -> Any:
-    return _QUICK.get(function) or raw_callable(function)
 
 
 def _line(node: Node, instruction: Instruction, spell: Callable[[Any], str]) -> str:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from meshwright.capture.ir import Builtin, Graph, Node, Value
 from meshwright.capture.printer import op_label
-from meshwright.compiler.codegen.generate import Entry, generate, quickest
+from meshwright.compiler.codegen.generate import Entry, generate
 from meshwright.compiler.codegen.lower import Instruction, Lowering
 from meshwright.compiler.dynamic_shapes.interpolate import (
     Formula,
@@ -24,7 +24,7 @@ from meshwright.compiler.dynamic_shapes.interpolate import (
     UnlikeError,
 )
 from meshwright.rules.call import Operand, hashable, map_leaves
-from meshwright.rules.kernels import has_empty_shard
+from meshwright.rules.kernels import has_empty_shard, quickest
 from meshwright.rules.signature import Window
 from meshwright.rules.solver import confirm
 

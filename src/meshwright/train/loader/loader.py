@@ -31,8 +31,8 @@ from meshwright.errors import LayoutError
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import DATA_AXIS, Grid, Mesh
 from meshwright.layout.placement import Shard
-from meshwright.tensor.differentiable import FromLocal, relayout
 from meshwright.tensor.nested import leaves_of, map_tensors
+from meshwright.tensor.sharded import FromLocal, relayout
 from meshwright.train.loader.examples import pack, unpack
 from meshwright.train.loader.noise import Noise
 
