@@ -1,4 +1,7 @@
-"""The errors that the library raises on purpose."""
+"""The errors that the library raises on purpose, and telling them from its faults."""
+
+import traceback
+from pathlib import Path
 
 
 class MeshwrightError(Exception):
@@ -27,3 +30,17 @@ class CommunicationError(MeshwrightError, RuntimeError):
 
 class CheckpointError(MeshwrightError):
     """A stored file is missing, damaged or does not fit the model."""
+
+
+def is_our_fault(error: BaseException) -> bool:
+    """Whether a line of the library raised it by accident, rather than code that it called.
+
+    PyTorch's C++ has no frames, so a RuntimeError is taken to be from there.
+    """
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    is_here = Path(frame.f_code.co_filename).is_relative_to(Path(__file__).parent)
+    return is_here and not isinstance(error, MeshwrightError | RuntimeError)
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -21,9 +21,9 @@ def random_cut(rng, size, parts):
     if kind == "even" or not size:
         return Cut.even(size, parts)
     if kind == "uneven":
-        return Cut.from_owners(sorted(rng.randrange(parts) for _ in range(size)), parts)
+        return cut_of_owners(sorted(rng.randrange(parts) for _ in range(size)), parts)
     if kind == "dealt":
-        return Cut.from_owners([rng.randrange(parts) for _ in range(size)], parts)
+        return cut_of_owners([rng.randrange(parts) for _ in range(size)], parts)
     factor = rng.choice([n for n in range(1, size + 1) if size % n == 0])
     return Cut.even(factor, parts).spread(size // factor if kind == "blocks" else 1, size)
 
@@ -120,3 +120,7 @@ def _combined(terms, placement):
         return terms[0]
     fold = {"sum": torch.sum, "avg": torch.mean, "max": torch.amax, "min": torch.amin}
     return fold[placement.op](torch.stack(terms), 0).to(terms[0].dtype)
+
+
+def cut_of_owners(owners, parts):
+    return Cut.of(((owner, 1) for owner in owners), parts)

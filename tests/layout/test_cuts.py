@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from layout.layout_samples import grid_of, random_cut, random_layout
+from layout.layout_samples import cut_of_owners, grid_of, random_cut, random_layout
 from meshwright.layout.cut import Cut
 from meshwright.layout.drawing import draw
 from meshwright.layout.layout import Layout
@@ -25,7 +25,7 @@ def cuts(count=500):
 
 def test_equal_dealings_are_equal_cuts():
     for _, cut in cuts():
-        assert Cut.from_owners(owners(cut), cut.parts) == cut
+        assert cut_of_owners(owners(cut), cut.parts) == cut
         assert Cut.concat([cut] * 3) == Cut(cut.runs, cut.repeat * 3, cut.parts)
         assert cut.sizes == tuple(owners(cut).count(owner) for owner in range(cut.parts))
         assert cut.is_contiguous == (owners(cut) == sorted(owners(cut)))
@@ -34,7 +34,7 @@ def test_equal_dealings_are_equal_cuts():
 def test_windows_and_spreading():
     for rng, cut in cuts():
         start, stop = sorted(rng.randint(0, cut.size) for _ in range(2))
-        assert owners(cut.window(start, stop)) == owners(cut)[start:stop]
+        assert owners(cut.windows([(start, stop)])) == owners(cut)[start:stop]
         stride = rng.randint(1, 3)
         size = cut.size * stride * rng.randint(1, 3)
         spread = cut.spread(stride, size)
@@ -49,7 +49,7 @@ def test_a_cut_projects_exactly_when_one_digit_decides_the_owner():
             for size in (n for n in range(1, cut.size + 1) if cut.size % (stride * n) == 0):
                 digit = held[: stride * size : stride]
                 follows = held == [digit[i // stride % size] for i in range(cut.size)]
-                expected = Cut.from_owners(digit, cut.parts) if follows else None
+                expected = cut_of_owners(digit, cut.parts) if follows else None
                 assert cut.project(stride, size) == expected
 
 

@@ -3,13 +3,13 @@
 import random
 
 import pytest
-from schedule_samples import random_costs
+from schedule_samples import bubble, random_costs
+from schedule_validator import validate
 
 from meshwright.errors import MeshwrightError
 from meshwright.schedule.actions import Kind
 from meshwright.schedule.builders import NAMES, build_schedule, choose_schedule, stage_ranks
-from meshwright.schedule.simulator import Costs, simulate
-from meshwright.schedule.validator import validate
+from meshwright.schedule.simulator import Costs, peak_activations, simulate
 
 
 def spell(actions):
@@ -48,52 +48,33 @@ def test_zero_bubble_keeps_to_the_memory_of_1f1b_under_uneven_costs():
         costs = random_costs(rng, ranks)
         schedule = build_schedule("zero-bubble", ranks, microbatches, costs)
         validate(schedule)
-        plain = simulate(build_schedule("1f1b", ranks, microbatches), costs)
-        assert max(simulate(schedule, costs).peak_activations) <= max(plain.peak_activations) + 1e-9
+        plain = peak_activations(build_schedule("1f1b", ranks, microbatches), costs)
+        assert max(peak_activations(schedule, costs)) <= max(plain) + 1e-9
 
 
 def test_weight_gradients_follow_the_costs():
     costs = Costs(forward=[1, 1, 1], backward=[1, 1, 1], weight=[1, 1, 1], activation=[1, 1, 3])
     fitted = build_schedule("zero-bubble", 3, 6, costs)
-    assert max(simulate(fitted, costs).peak_activations) == 3
-    assert max(simulate(build_schedule("zero-bubble", 3, 6), costs).peak_activations) == 9
+    assert max(peak_activations(fitted, costs)) == 3
+    assert max(peak_activations(build_schedule("zero-bubble", 3, 6), costs)) == 9
 
 
-def test_choice_is_the_quickest_within_the_memory_of_1f1b():
+def test_choice_is_the_quicker_of_1f1b_and_zero_bubble():
+    assert choose_schedule(4, 16, None).name == "zero-bubble"
+    assert choose_schedule(1, 4, None).name == "1f1b"
     rng = random.Random(1)
     for _ in range(30):
         ranks, microbatches = rng.randint(1, 5), rng.randint(1, 10)
-        costs = random_costs(rng, 2 * ranks)
-        timelines = {}
-        for name in NAMES:
-            own = costs.for_stages(len(stage_ranks(name, ranks)))
-            timelines[name] = simulate(build_schedule(name, ranks, microbatches, own), own)
-        limit = max(timelines["1f1b"].peak_activations) + 1e-9
-        fitting = [each for each in timelines.values() if max(each.peak_activations) <= limit]
-        chosen = timelines[choose_schedule(ranks, microbatches, costs).name]
-        assert max(chosen.peak_activations) <= limit
-        assert chosen.duration == pytest.approx(min(each.duration for each in fitting))
-
-
-def test_choice_in_plain_cases():
-    assert choose_schedule(4, 16, Costs.equal(4)).name == "zero-bubble-v"
-    assert choose_schedule(4, 16, None, ("gpipe", "1f1b", "zero-bubble")).name == "zero-bubble"
-    assert choose_schedule(4, 16, None, ("gpipe", "1f1b")).name == "1f1b"
-    assert choose_schedule(1, 4, None).name == "1f1b"
-    # Two stages a rank means twice the transfers.
-    assert choose_schedule(4, 4, Costs.equal(4, transfer=5)).stages == 4
-
-
-def test_choice_takes_each_name_s_own_costs():
-    lopsided = Costs([9, 1, 1, 1], [9, 1, 1, 1], [9, 1, 1, 1], [1, 1, 1, 1])
-    costs = {"1f1b": Costs.equal(2, 6), "zero-bubble-v": lopsided}
-    assert choose_schedule(2, 8, costs, tuple(costs)).name == "1f1b"
+        costs = random_costs(rng, ranks)
+        rivals = [build_schedule(n, ranks, microbatches, costs) for n in ("1f1b", "zero-bubble")]
+        chosen = simulate(choose_schedule(ranks, microbatches, costs), costs)
+        assert chosen.duration == pytest.approx(min(simulate(s, costs).duration for s in rivals))
 
 
 def test_a_large_pipeline():
     schedule = build_schedule("zero-bubble-v", 16, 256)
     assert sum(action.kind is Kind.WEIGHT for action in schedule.actions[7]) == 512
-    assert simulate(schedule).bubble < 0.01
+    assert bubble(schedule) < 0.01
 
 
 @pytest.mark.parametrize(
@@ -103,8 +84,6 @@ def test_a_large_pipeline():
         (lambda: build_schedule("1f1b", 0, 2), "at least 1 rank"),
         (lambda: build_schedule("1f1b", 2, 0), "at least 1 microbatch"),
         (lambda: build_schedule("interleaved", 2, 2, Costs.equal(2)), "4 stages.*costs are for 2"),
-        (lambda: choose_schedule(2, 8, None, ["gpipe"]), "more activations than 1f1b"),
-        (lambda: choose_schedule(2, 8, None, []), "no schedule"),
         (lambda: Costs([1], [1, 1], [1], [1]), "one entry a stage"),
         (lambda: Costs([1], [float("nan")], [1], [1]), "finite"),
     ],

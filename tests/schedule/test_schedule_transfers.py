@@ -6,12 +6,12 @@ from itertools import permutations
 
 import pytest
 from schedule_samples import random_costs
+from schedule_validator import validate, validate_transfers
 
 from meshwright.errors import MeshwrightError
 from meshwright.schedule.actions import Action, Kind, Receive, Schedule, Send, Transfer
 from meshwright.schedule.builders import NAMES, build_schedule, stage_ranks
 from meshwright.schedule.transfers import place_transfers
-from meshwright.schedule.validator import validate, validate_transfers
 
 
 def chain(stages):
@@ -77,7 +77,7 @@ def test_receiving_just_in_time_deadlocks_1f1b():
                 lists[-1] += [action, Send(Transfer(action, other))]
             else:
                 lists[-1] += [Receive(Transfer(other, action)), action]
-    with pytest.raises(MeshwrightError, match="deadlock: rank 0 waits to send.*1 waits to send"):
+    with pytest.raises(MeshwrightError, match="deadlock: rank 0 waits to Send.*1 waits to Send"):
         validate_transfers(lists)
 
 

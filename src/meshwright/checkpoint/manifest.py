@@ -1,6 +1,7 @@
 """A checkpoint's folder and its manifest. Replacing the manifest is what commits a save."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import math
@@ -9,8 +10,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from meshwright.checkpoint import tensor_file
-from meshwright.checkpoint.stored import Stored
+from meshwright.checkpoint import tensor_file, values
+from meshwright.checkpoint.durable import write_text
+from meshwright.checkpoint.stored import Stored, read
 from meshwright.checkpoint.tensor_file import DTYPES, FileTensor
 from meshwright.errors import CheckpointError
 from meshwright.layout.indices import IndexSet, Region, region_shape
@@ -57,7 +59,7 @@ def write_manifest(folder: Path, body: dict[str, Any]) -> None:
     body = {"format": FORMAT, "version": VERSION, **body}
     text = json.dumps({**body, "sha256": digest(body)}, separators=(",", ":"), allow_nan=False)
     _check_size(folder / MANIFEST, len(text) + 1)
-    tensor_file.write_text(folder / MANIFEST, text + "\n")
+    write_text(folder / MANIFEST, text + "\n")
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -113,7 +115,7 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.body = read_manifest(folder)
-        self._headers: dict[str, dict[str, FileTensor]] = {}
+        self._read_header = functools.cache(tensor_file.read_header)
         with well_formed(folder):
             check_sizes(folder, self.body["files"])
 
@@ -134,12 +136,14 @@ class Checkpoint:
                 pieces.append((region, entry))
             return Stored(tuple(shape), dtype, tuple(pieces))
 
+    def decode(self, data: Any) -> Any:
+        """A value of the manifest, with its tensors read whole."""
+        return values.decode(data, lambda key: read(self.stored(key)))
+
     def _header(self, name: str) -> dict[str, FileTensor]:
         if name not in self.body["files"]:
             raise KeyError(name)
-        if name not in self._headers:
-            self._headers[name] = tensor_file.read_header(self.folder / name)
-        return self._headers[name]
+        return self._read_header(self.folder / name)
 
     def verify(self, parts: Iterable[str], worker: int = 0, workers: int = 1) -> None:
         """Check one worker's share of the blocks in the files of "model" or "optimizer"."""

@@ -119,13 +119,8 @@ class Restorer:
                     f"its parameter group {number} and the optimizer's differ in "
                     f"{listed(differing)}"
                 )
-        self.settings = [
-            values.decode(group["settings"], lambda key: read(checkpoint.stored(key)))
-            for group in saved["groups"]
-        ]
-        self.shared = values.decode(
-            saved.get("shared", {"dict": []}), lambda key: read(checkpoint.stored(key))
-        )
+        self.settings = [checkpoint.decode(group["settings"]) for group in saved["groups"]]
+        self.shared = checkpoint.decode(saved.get("shared", {"dict": []}))
         for state in saved["state"].values():
             values.decode(state, lambda key: _outline(checkpoint.stored(key)))
 

@@ -7,13 +7,13 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from meshwright.checkpoint import seeding, values
+from meshwright.checkpoint import seeding
 from meshwright.checkpoint.contents import with_extra_state
 from meshwright.checkpoint.huggingface import generation
 from meshwright.checkpoint.manifest import Checkpoint, digest, well_formed
 from meshwright.checkpoint.optimizer_state import Restorer
 from meshwright.checkpoint.slots import Slot, listed, slots_of
-from meshwright.checkpoint.stored import Stored, read
+from meshwright.checkpoint.stored import Stored
 from meshwright.checkpoint.team import Team
 from meshwright.errors import CheckpointError
 from meshwright.plan.parallelized import parallel_state
@@ -47,7 +47,7 @@ class _Loader:
             self.sources = self._match()
             self.restorer = None if optimizer is None else Restorer(checkpoint, optimizer, slots)
             self.others = {
-                name: values.decode(checkpoint.body[name], lambda key: read(checkpoint.stored(key)))
+                name: checkpoint.decode(checkpoint.body[name])
                 for name in ("module_state", "loss_scale", "random", "extra")
             }
             texts = checkpoint.body["export"].get("texts", {})

@@ -29,7 +29,6 @@ _CHECKED_AT_ONCE = 1 << 18
 class _StandIn:
     slot: Slot
     values: Tensor
-    is_loaded: bool = False
     is_changed: bool = False
 
 
@@ -80,7 +79,7 @@ class Scratch(_torch.DispatchMode):
             if stand_in.is_changed:
                 self.deliver(stand_in.slot, stand_in.values)
             stand_in.values.untyped_storage().resize_(0)
-            stand_in.is_loaded = stand_in.is_changed = False
+            stand_in.is_changed = False
             self._resident.remove(stand_in)
 
     def deliver(self, slot: Slot, values: Tensor) -> None:
@@ -95,11 +94,10 @@ class Scratch(_torch.DispatchMode):
         return [stand_in for stand_in in found if stand_in is not None]
 
     def _bring_in(self, stand_in: _StandIn, needs_values: bool) -> None:
-        if stand_in.is_loaded:
+        if stand_in in self._resident:
             return
         slot, values = stand_in.slot, stand_in.values
         values.untyped_storage().resize_(values.numel() * values.itemsize)
-        stand_in.is_loaded = True
         self._resident.append(stand_in)
         if not needs_values:
             return

@@ -20,7 +20,6 @@ import torch
 from torch import Tensor
 
 from meshwright import limits
-from meshwright.checkpoint.durable import sync
 from meshwright.errors import CheckpointError
 from meshwright.layout.indices import Region, region_shape
 
@@ -178,24 +177,6 @@ def checksum(path: Path, start: int, size: int) -> str:
             digest.update(data)
             size -= len(data)
     return digest.hexdigest()
-
-
-def write_text(path: Path, text: str) -> None:
-    """Leave the old contents or the new, whenever the process or the host dies."""
-    draft = draft_of(path)
-    try:
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-    sync(path.parent)
-
-
-def draft_of(path: Path) -> Path:
-    return path.with_name(f".{path.name}.partial")
 
 
 def _memory(tensor: Tensor) -> memoryview:

@@ -1,11 +1,11 @@
 """Turn a checkpoint into a folder that from_pretrained opens."""
 
 import argparse
-import sys
 from pathlib import Path
 
 from meshwright.cli import pretrained
 from meshwright.cli.claim import claim
+from meshwright.cli.launch import say
 from meshwright.cli.run_folder import RunFolder
 from meshwright.errors import CheckpointError, MeshwrightError
 
@@ -40,7 +40,7 @@ def execute(args: argparse.Namespace) -> int:
             )
             advice = run.advice_on(steps[0], "export that one") if run and steps else ""
             raise CheckpointError(f"{error}{advice}") from error
-    print(f"meshwright: wrote {source} to {args.out}", file=sys.stderr)
+    say(f"wrote {source} to {args.out}")
     return 0
 
 
@@ -68,4 +68,4 @@ def _add_tokenizer(run: RunFolder, folder: Path) -> None:
         record = run.read_record()
         pretrained.save_companions(pretrained.open_model(record.model, record.commit), folder)
     except MeshwrightError as error:
-        print(f"meshwright: the tokenizer is left out: {error}", file=sys.stderr)
+        say(f"the tokenizer is left out: {error}")

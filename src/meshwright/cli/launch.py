@@ -15,7 +15,7 @@ from typing import Any
 
 from meshwright import limits
 from meshwright.cli.arguments import fit_mesh, fixed_size, natural_int, seconds, whole_number
-from meshwright.errors import MeshwrightError
+from meshwright.errors import MeshwrightError, first_line
 
 
 def add_launch_arguments(parser: argparse.ArgumentParser) -> None:
@@ -155,8 +155,7 @@ def launch(
         except SignalException as error:
             return 128 + error.sigval
         except (RendezvousError, RuntimeError, ValueError, AssertionError, OSError) as error:
-            cause = str(error).strip().partition("\n")[0] or type(error).__name__
-            raise MeshwrightError(f"could not start the ranks: {cause}") from error
+            raise MeshwrightError(f"could not start the ranks: {first_line(error)}") from error
         finally:
             logging.disable(logging.NOTSET)
     return 0
@@ -177,10 +176,9 @@ def _report(failures: Mapping[int, Any], ranks_explain: bool, memory_ran_out: bo
     for rank, failure in failures.items():
         if failure.exitcode == -signal.SIGKILL and failure.timestamp > late:
             del statuses[rank]
-            print(
-                f"meshwright: rank {rank} did not respond, as when it is stopped or hangs, "
-                "so the launcher killed it",
-                file=sys.stderr,
+            say(
+                f"rank {rank} did not respond, as when it is stopped or hangs, "
+                "so the launcher killed it"
             )
     # SIGTERM is how torchrun stops the survivors. Any other signal is the cause.
     rank = min(statuses, key=lambda r: (statuses[r] == -signal.SIGTERM, statuses[r] > 0))
@@ -188,10 +186,14 @@ def _report(failures: Mapping[int, Any], ranks_explain: bool, memory_ran_out: bo
     if status < 0:
         name = signal.Signals(-status).name if -status in set(signal.Signals) else -status
         hint = ": memory ran out" if status == -signal.SIGKILL and memory_ran_out else ""
-        print(f"meshwright: rank {rank} was killed by {name}{hint}", file=sys.stderr)
+        say(f"rank {rank} was killed by {name}{hint}")
         return 128 - status
     if not ranks_explain:
         ranks = ", ".join(str(r) for r in sorted(statuses) if statuses[r] == status)
         subject = f"ranks {ranks}" if "," in ranks else f"rank {ranks}"
-        print(f"meshwright: {subject} exited with status {status}", file=sys.stderr)
+        say(f"{subject} exited with status {status}")
     return status
+
+
+def say(text: str) -> None:
+    print(f"meshwright: {text}", file=sys.stderr, flush=True)

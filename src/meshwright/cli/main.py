@@ -8,7 +8,7 @@ from types import TracebackType
 from typing import NoReturn
 
 from meshwright.cli import export, plan, run, train, verify
-from meshwright.cli.launch import is_rank
+from meshwright.cli.launch import is_rank, say
 from meshwright.errors import MeshwrightError
 
 # Each has a docstring whose first line is its help, `add_arguments(parser)`, and
@@ -81,6 +81,6 @@ def _show_error(
     kind: type[BaseException], error: BaseException, traceback: TracebackType | None
 ) -> None:
     if (line := _one_line(error)) is not None:
-        print(f"meshwright: error: {line}", file=sys.stderr, flush=True)
+        say(f"error: {line}")
     else:
         sys.__excepthook__(kind, error, traceback)

@@ -80,12 +80,7 @@ def execute(args: argparse.Namespace) -> int:
     config = pretrained.load_config(
         Path(args.model) if is_file else pretrained.open_model(args.model, args.revision)
     )
-    longest = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
-    length = args.seq_len or min(Recipe.seq_len, longest if longest > 0 else Recipe.seq_len)
-    if length < 2:
-        raise MeshwrightError("--seq-len must be at least 2: a token, and one to predict")
-    if 0 < longest < length:
-        raise MeshwrightError(f"--seq-len {length} is more than the model's {longest} positions")
+    length = pretrained.row_length(config, args.seq_len)
     from meshwright.comm import world
 
     devices = args.devices or (world.world_size() if is_rank() else max(1, gpu_count()))

@@ -3,12 +3,11 @@
 import argparse
 import math
 import os
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from meshwright.cli.arguments import device_count, plan_from
-from meshwright.cli.launch import check_host, is_rank, resolve_mesh
+from meshwright.cli.launch import check_host, is_rank, resolve_mesh, say
 from meshwright.errors import MeshwrightError
 
 if TYPE_CHECKING:
@@ -113,9 +112,5 @@ def _search(
         model, example, cluster, None, optimizer, plan.precision, _given(args, plan)
     )
     seconds, peak = time_text(planned.prediction.seconds), size_text(planned.prediction.peak)
-    print(
-        f"meshwright: planned {planned.choice} (predicted: {seconds} a step, {peak} a device)",
-        file=sys.stderr,
-        flush=True,
-    )
+    say(f"planned {planned.choice} (predicted: {seconds} a step, {peak} a device)")
     return planned.choice.mesh.axes, planned.plan.to_json()

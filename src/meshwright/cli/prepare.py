@@ -5,7 +5,6 @@ import contextlib
 import hashlib
 import os
 import socket
-import sys
 from collections.abc import Generator, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +15,7 @@ from tqdm import tqdm
 from meshwright.checkpoint.huggingface.repository import Repository
 from meshwright.cli import pretrained
 from meshwright.cli.claim import Claim, claim
+from meshwright.cli.launch import say
 from meshwright.cli.recipe import Recipe
 from meshwright.cli.run_folder import Record, RunFolder
 from meshwright.cli.text import Piece, read_pieces
@@ -62,9 +62,7 @@ def _start(args: argparse.Namespace, folder: RunFolder) -> Record:
     repository = pretrained.open_model(args.model, args.revision)
     config = pretrained.load_config(repository)
     pretrained.require_weights(repository, config)
-    text_config = config.get_text_config()
-    longest = getattr(text_config, "max_position_embeddings", None)
-    recipe = Recipe.new(args, longest if longest and longest > 0 else None)
+    recipe = Recipe.new(args, pretrained.row_length(config, args.seq_len))
     _check_evaluation(args, recipe)
     tokens = _tokenize(args.data, recipe, repository, config, folder.tokens)
     if not tokens:
@@ -93,7 +91,7 @@ def _start(args: argparse.Namespace, folder: RunFolder) -> Record:
 
 def _resume(args: argparse.Namespace, folder: RunFolder) -> Record:
     try:
-        record = folder.read_record(_say)
+        record = folder.read_record(say)
     except MeshwrightError as error:
         raise MeshwrightError(f"{error}. {folder.way_out()}") from error
     recipe = record.recipe.resumed(args)
@@ -145,11 +143,11 @@ def _with_sound_tokens(
             raise MeshwrightError(f"the tokenizer of {args.model} now gives other tokens")
         if made != found:
             draft.replace(path)
-            _say(f"{problem}, so it was made again from {args.data}")
+            say(f"{problem}, so it was made again from {args.data}")
     except MeshwrightError as error:
         if record.tokens_sha256 or not found:
             raise MeshwrightError(f"{problem}, and cannot be made again: {error}") from error
-        _say(f"{path} is used as it is, since it cannot be checked: {error}")
+        say(f"{path} is used as it is, since it cannot be checked: {error}")
         made = found
     finally:
         draft.unlink(missing_ok=True)
@@ -160,10 +158,6 @@ def _tokenize(data: Path, recipe: Recipe, repository: Repository, config: Any, p
     tokenizer = pretrained.load_tokenizer(repository)
     with contextlib.closing(_with_progress(read_pieces(data, recipe.text_field))) as pieces:
         return write_tokens(pieces, tokenizer, config.get_text_config().vocab_size, path)
-
-
-def _say(text: str) -> None:
-    print(f"meshwright: {text}", file=sys.stderr, flush=True)
 
 
 def _check_evaluation(args: argparse.Namespace, recipe: Recipe) -> None:

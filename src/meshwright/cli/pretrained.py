@@ -10,7 +10,8 @@ from typing import Any
 
 from meshwright import limits
 from meshwright.checkpoint.huggingface.repository import Repository
-from meshwright.errors import MeshwrightError
+from meshwright.cli.recipe import Recipe
+from meshwright.errors import MeshwrightError, first_line
 
 # Where peft puts the model that it wraps.
 LORA_PREFIX = "base_model.model."
@@ -62,7 +63,7 @@ def load_config(source: Repository | Path) -> Any:
             model, revision=commit, trust_remote_code=False
         )
     except Exception as error:  # each config class has errors of its own
-        raise MeshwrightError(f"cannot open {path}: {_first_line(error)}") from error
+        raise MeshwrightError(f"cannot open {path}: {first_line(error)}") from error
     # Encoders have a causal class too, but would see the very tokens that they should predict.
     encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
         config, "is_decoder", False
@@ -73,6 +74,17 @@ def load_config(source: Repository | Path) -> Any:
             f"{model} is a {config.model_type} model, not a causal language model"
         )
     return config
+
+
+def row_length(config: Any, given: int | None) -> int:
+    """`--seq-len`, or else its default, within what the model takes."""
+    longest = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
+    length = given or min(Recipe.seq_len, longest if longest > 0 else Recipe.seq_len)
+    if length < 2:
+        raise MeshwrightError("--seq-len must be at least 2: a token, and one to predict")
+    if 0 < longest < length:
+        raise MeshwrightError(f"--seq-len {length} is more than the model's {longest} positions")
+    return length
 
 
 def _check_counts(fields: dict[str, Any]) -> dict[str, Any]:
@@ -108,7 +120,7 @@ def load_tokenizer(repository: Repository) -> Any:
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise ValueError("its vocabulary is missing")
     except Exception as error:  # tokenizers raises plain Exceptions
-        problem = f"{model} has no usable tokenizer: {_first_line(error)}"
+        problem = f"{model} has no usable tokenizer: {first_line(error)}"
         if repository.find("tokenizer.json"):
             raise MeshwrightError(problem) from error
         raise repository.lacks("the tokenizer", problem) from error
@@ -127,7 +139,7 @@ def build_empty_model(config: Any, lora_rank: int = 0, commit: str | None = None
             )
         except Exception as error:  # such as sizes that are negative or overflow
             raise MeshwrightError(
-                f"the config of {config.name_or_path} gives no model: {_first_line(error)}"
+                f"the config of {config.name_or_path} gives no model: {first_line(error)}"
             ) from error
         if lora_rank:
             import peft
@@ -152,7 +164,3 @@ def save_companions(repository: Repository, folder: Path) -> None:
     # Checkpoints of the first release hold only the defaults.
     if path := repository.find("generation_config.json"):
         (folder / path.name).write_bytes(path.read_bytes())
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__

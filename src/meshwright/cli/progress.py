@@ -11,8 +11,9 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 from meshwright import limits
-from meshwright.checkpoint.durable import sync
+from meshwright.checkpoint.durable import replacing
 from meshwright.checkpoint.slots import listed
+from meshwright.cli.launch import say
 from meshwright.cli.run_folder import RunFolder
 
 
@@ -21,7 +22,7 @@ class Progress:
 
     def __init__(self, folder: RunFolder, done: int, steps: int) -> None:
         if problems := _forget_steps_after(done, folder.metrics):
-            print(f"meshwright: {folder.metrics} is damaged: {problems}", file=sys.stderr)
+            say(f"{folder.metrics} is damaged: {problems}")
         self._folder = folder
         # The files appear with the first step, so that a run that has none leaves OUT unused.
         self._files: tuple[TextIO, SummaryWriter] | None = None
@@ -70,8 +71,8 @@ def _forget_steps_after(done: int, path: Path) -> str:
     """Returns what is wrong with the other lines. Those that cannot be read stay as they are."""
     if not path.exists():
         return "it was missing" if done else ""
-    draft, unreadable, steps = path.with_name(f".{path.name}.partial"), [], set()
-    with path.open("rb") as old, draft.open("wb") as new:
+    unreadable, steps = [], set()
+    with replacing(path) as new, path.open("rb") as old:
         for number, line in enumerate(old, start=1):
             step = _step_of(line)
             is_cut_by_a_kill = (
@@ -84,8 +85,6 @@ def _forget_steps_after(done: int, path: Path) -> str:
                 unreadable.append(number)
             else:
                 steps.add(step)
-    sync(draft)
-    draft.replace(path)
     missing = [step for step in range(1, done + 1) if step not in steps]
     problems = {"lines that cannot be read": unreadable, "steps without a line": missing}
     return "; ".join(f"{what}: {listed(map(str, at))}" for what, at in problems.items() if at)

@@ -53,20 +53,9 @@ class Recipe:
     lora: int = 0
 
     @classmethod
-    def new(cls, args: argparse.Namespace, longest: int | None) -> "Recipe":
-        """From flags, for a model with `longest` positions."""
-        defaults = cls(
-            seq_len=min(cls.seq_len, longest or cls.seq_len),
-            eval_fraction=_FRACTION_FOR_EVALUATION if args.eval_every else 0.0,
-        )
-        recipe = replace(defaults, **_given(args))
-        if recipe.seq_len < 2:
-            raise MeshwrightError("--seq-len must be at least 2: a token, and one to predict")
-        if longest and recipe.seq_len > longest:
-            raise MeshwrightError(
-                f"--seq-len {recipe.seq_len} is more than the model's {longest} positions"
-            )
-        return recipe
+    def new(cls, args: argparse.Namespace, seq_len: int) -> "Recipe":
+        held_out = _FRACTION_FOR_EVALUATION if args.eval_every else 0.0
+        return replace(cls(seq_len=seq_len, eval_fraction=held_out), **_given(args))
 
     @classmethod
     def stored(cls, values: dict[str, Any]) -> "Recipe":

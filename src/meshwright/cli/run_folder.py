@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from meshwright import limits
-from meshwright.checkpoint.durable import sync
+from meshwright.checkpoint.durable import sync, write_text
 from meshwright.cli.recipe import Recipe
 from meshwright.errors import MeshwrightError
 
@@ -162,8 +162,4 @@ def _read_record(path: Path) -> Record:
 
 def _write_record(path: Path, record: Record) -> None:
     fields = {"format": _FORMAT, **asdict(record)}
-    draft = path.with_suffix(_UNFINISHED)
-    draft.write_text(json.dumps({**fields, "sha256": _digest(fields)}, indent=2), "utf-8")
-    sync(draft)
-    draft.replace(path)
-    sync(path.parent)
+    write_text(path, json.dumps({**fields, "sha256": _digest(fields)}, indent=2))

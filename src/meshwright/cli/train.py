@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import math
 import os
-import sys
 from pathlib import Path
 
 from meshwright.cli import pretrained
@@ -14,6 +13,7 @@ from meshwright.cli.launch import (
     apply_launch_arguments,
     is_rank,
     launch,
+    say,
 )
 from meshwright.cli.planning import add_planning_arguments, starting_axes
 from meshwright.cli.recipe import add_recipe_arguments
@@ -98,7 +98,7 @@ def _run_as_rank(args: argparse.Namespace) -> int:
                 starting_axes(args)
                 stack.enter_context(prepared(args))
             except (MeshwrightError, OSError) as error:
-                print(f"meshwright: error: {error}", file=sys.stderr, flush=True)
+                say(f"error: {error}")
                 failed = True
         if group.all_gather_ints([failed])[0][0]:
             return 1

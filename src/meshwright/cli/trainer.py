@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import math
 import signal
-import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -15,6 +14,7 @@ import torch
 import meshwright as mw
 from meshwright.cli import pretrained
 from meshwright.cli.arguments import format_mesh
+from meshwright.cli.launch import say
 from meshwright.cli.planning import mesh_and_plan
 from meshwright.cli.progress import Progress
 from meshwright.cli.recipe import Recipe
@@ -213,4 +213,4 @@ def _deferred_signals() -> Iterator[Callable[[], int]]:
 
 def _say(text: str) -> None:
     if world.rank() == 0:
-        print(f"meshwright: {text}", file=sys.stderr, flush=True)
+        say(text)

@@ -39,13 +39,7 @@ def execute(args: argparse.Namespace) -> int:
     axes, repository = resolve_mesh(args.mesh), pretrained.open_model(args.model, args.revision)
     config = pretrained.load_config(repository)
     pretrained.require_weights(repository, config)
-    longest = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
-    if args.seq_len < 2:
-        raise MeshwrightError("--seq-len must be at least 2: a token, and one to predict")
-    if 0 < longest < args.seq_len:
-        raise MeshwrightError(
-            f"--seq-len {args.seq_len} is more than the model's {longest} positions"
-        )
+    pretrained.row_length(config, args.seq_len)
     ranks = math.prod(axes.values())
     if ranks > 1 and not is_rank():
         options = {"module": True, "max-restarts": args.max_restarts}

@@ -146,4 +146,4 @@ def _schedule(graph: Graph, setup: Setup, costs: Costs) -> Schedule:
         return build_schedule(name, ranks, setup.microbatches, costs)
     if ranks == 1 or not graph.sinks(Sink.GRADIENT):
         return build_schedule("1f1b", ranks, setup.microbatches, costs)
-    return choose_schedule(ranks, setup.microbatches, costs, ("1f1b", "zero-bubble"))
+    return choose_schedule(ranks, setup.microbatches, costs)

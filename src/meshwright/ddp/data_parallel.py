@@ -1,13 +1,12 @@
 """`DataParallel`: a stand-in for DistributedDataParallel that needs no flags."""
 
 import contextlib
-import copy
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 from meshwright._torch import never_compiled
 from meshwright.comm import world
@@ -16,6 +15,7 @@ from meshwright.ddp import state
 from meshwright.ddp.replica import Join, Replica
 from meshwright.ddp.report import GraphHistory, GraphReport
 from meshwright.errors import MeshwrightError
+from meshwright.tensor.nested import map_tensors
 
 
 class DataParallel(nn.Module):
@@ -80,7 +80,8 @@ class DataParallel(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self._before_forward()
         if self.device_ids:
-            args, kwargs = _moved((args, kwargs), torch.device(self.device_ids[0]))
+            device = torch.device(self.device_ids[0])
+            args, kwargs = map_tensors((args, kwargs), lambda tensor: tensor.to(device))
         output = self.module(*args, **kwargs)
         self._after_forward(output)
         return output
@@ -127,7 +128,7 @@ class DataParallel(nn.Module):
 
         It is the same on all ranks, and does not communicate.
         """
-        return (self._replica.reducer.history if self._replica else GraphHistory()).report()
+        return (self._replica.reducer.history if self._replica else GraphHistory()).report
 
     def register_comm_hook(self, state: object, hook: object) -> NoReturn:
         raise MeshwrightError("DataParallel has no communication hooks: it always averages")
@@ -158,17 +159,3 @@ def _ranks_of(process_group: dist.ProcessGroup | None, device_mesh: Any) -> tupl
     if process_group is None:
         return tuple(range(world.world_size()))
     return tuple(dist.get_process_group_ranks(process_group))
-
-
-def _moved(value: Any, device: torch.device) -> Any:
-    if isinstance(value, Tensor):
-        return value.to(device)
-    if isinstance(value, MutableMapping):
-        moved = copy.copy(value)
-        for key, item in value.items():
-            moved[key] = _moved(item, device)
-        return moved
-    if isinstance(value, list | tuple):
-        items = [_moved(item, device) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return value

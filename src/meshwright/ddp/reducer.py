@@ -121,16 +121,14 @@ class Reducer:
         if not dense:
             return
         known = set(self._order)
-        if known.issuperset(dense):
-            buckets = make_buckets(self.parameters, dense, self._bucket_bytes)
-        else:
+        if is_new := not known.issuperset(dense):
             dense = self._by_arrival(dense)
-            buckets = make_buckets(self.parameters, dense, self._bucket_bytes)
             self._order += [index for index in dense if index not in known]
-            if known:
-                self._buckets = make_buckets(self.parameters, self._order, self._bucket_bytes)
-            else:
-                self._buckets = buckets
+        buckets = make_buckets(self.parameters, dense, self._bucket_bytes)
+        if is_new and known:
+            self._buckets = make_buckets(self.parameters, self._order, self._bucket_bytes)
+        elif is_new:
+            self._buckets = buckets
         for bucket in buckets:
             bucket.start(self._group, scale, contribute)
         for bucket in buckets:

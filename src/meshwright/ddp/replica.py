@@ -4,11 +4,11 @@ Under `join` ranks vote before each piece of communication. A rank that is out o
 wants something later in the order, takes part in the winning event without contributing.
 """
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import weakref
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from meshwright.comm.group import Group
 from meshwright.ddp import state
 from meshwright.ddp.reducer import Reducer
 from meshwright.errors import CommunicationError, MeshwrightError
+from meshwright.tensor.nested import tensors_of
 
 BUFFERS, GRADIENTS, OUT_OF_BATCHES = range(3)
 
@@ -45,9 +46,10 @@ class Replica:
         self._buffers_are_due = True
         self._forward_was_synchronized = False
         self._backward_is_due = False
+        self._known = set(map(id, self.reducer.parameters))
         self._unhooked = dict(enumerate(self.reducer.parameters))
-        self._handles: list[Any] = []
-        weakref.finalize(self, _remove_hooks, self._handles).atexit = False
+        self._hooks = contextlib.ExitStack()
+        weakref.finalize(self, self._hooks.close).atexit = False
         if self.group.index == 0:
             weakref.finalize(self, self.reducer.history.log)
 
@@ -58,17 +60,16 @@ class Replica:
             self._check_parameters()
         for index in [i for i, parameter in self._unhooked.items() if parameter.requires_grad]:
             hook = functools.partial(_on_gradient, weakref.ref(self), index)
-            self._handles.append(self._unhooked.pop(index).register_post_accumulate_grad_hook(hook))
+            self._hooks.push(self._unhooked.pop(index).register_post_accumulate_grad_hook(hook))
         if sync_buffers and self._buffers_are_due and len(self.group.ranks) > 1:
             buffers = state.shared_buffers(self.module)
             if buffers:
                 self._share_buffers(buffers, self._vote(BUFFERS)[0])
 
     def _check_parameters(self) -> None:
-        known = set(map(id, self.reducer.parameters))
         for name, tensor in state.shared_parameters(self.module).items():
             if (
-                id(tensor) not in known
+                id(tensor) not in self._known
                 and isinstance(tensor, nn.Parameter)
                 and tensor.requires_grad
             ):
@@ -86,7 +87,7 @@ class Replica:
         if self._forward_was_synchronized:
             # A rank whose loss reaches no parameter must take part all the same.
             hook = functools.partial(_on_output_gradient, weakref.ref(self))
-            for node in {tensor.grad_fn for tensor in _tensors_in(output)}:
+            for node in {tensor.grad_fn for tensor in tensors_of(output)}:
                 if node is not None:
                     node.register_prehook(hook)
 
@@ -185,20 +186,3 @@ def _on_gradient(owner: "weakref.ref[Replica]", index: int, parameter: Tensor) -
 def _on_output_gradient(owner: "weakref.ref[Replica]", gradients: Any) -> None:
     if (replica := owner()) and backward_reaches_all_leaves():
         replica.begin_reducing()
-
-
-def _remove_hooks(handles: list[Any]) -> None:
-    for handle in handles:
-        handle.remove()
-
-
-def _tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Mapping):
-        yield from _tensors_in(list(value.values()))
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _tensors_in(item)
-    elif dataclasses.is_dataclass(value):
-        yield from _tensors_in([getattr(value, f.name, None) for f in dataclasses.fields(value)])

@@ -25,25 +25,18 @@ class GraphHistory:
     """Fed only with facts that all ranks share, so that reading it needs no communication."""
 
     def __init__(self) -> None:
-        self.steps = 0
-        self._unused: list[str] = []
-        self._changed_at: int | None = None
+        self.report = GraphReport(static=True, unused=[], changed_at=None, steps=0)
 
     def record(self, unused: list[str], changed: bool) -> None:
-        if changed and self._changed_at is None:
-            self._changed_at = self.steps
-        self._unused = unused
-        self.steps += 1
-
-    def report(self) -> GraphReport:
-        static = self._changed_at is None
-        return GraphReport(static, list(self._unused), self._changed_at, self.steps)
+        last = self.report
+        changed_at = last.steps if changed and last.static else last.changed_at
+        self.report = GraphReport(changed_at is None, unused, changed_at, last.steps + 1)
 
     def log(self) -> None:
-        if not self.steps:
+        if not self.report.steps:
             return
         logger = logging.getLogger("meshwright")
         if logger.hasHandlers():
-            logger.info("DataParallel: %s", self.report())
+            logger.info("DataParallel: %s", self.report)
         else:  # Python's last-resort handler would drop it.
-            print(f"meshwright: DataParallel: {self.report()}", file=sys.stderr)
+            print(f"meshwright: DataParallel: {self.report}", file=sys.stderr)

@@ -20,6 +20,7 @@ from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import Grid
 from meshwright.plan.plan import Plan
 from meshwright.tensor.nested import leaves_of
+from meshwright.tensor.order import tag_for
 from meshwright.tensor.sharded import ShardedTensor
 
 _SAMPLED = 1 << 16
@@ -28,13 +29,16 @@ _GPU_PERIOD = 64
 """Reading a tensor on a GPU stalls it, so only the first calls and then every so many do."""
 
 
-def _digest(text: Any) -> int:
-    return zlib.crc32(repr(text).encode())
+def _if_different(grid: Grid, own: Mapping[str, Any]) -> list[Any]:
+    """Each rank's value, or nothing if a digest shows them all to be the same."""
+    group = world.group(grid.ranks)
+    digests = {digest for (digest,) in group.all_gather_ints([tag_for(own)])}
+    return group.all_gather_json(dict(own)) if len(digests) > 1 else []
 
 
 def _require_same(grid: Grid, facts: Mapping[str, str], advice: str) -> None:
-    reports = world.group(grid.ranks).all_gather_json(dict(facts))
-    for rank, report in zip(grid.ranks, reports, strict=True):
+    reports = _if_different(grid, facts)
+    for rank, report in zip(grid.ranks, reports):
         for key in {**reports[0], **report}:
             if report.get(key) != reports[0].get(key):
                 first, other = reports[0].get(key, "none"), report.get(key, "none")
@@ -42,11 +46,6 @@ def _require_same(grid: Grid, facts: Mapping[str, str], advice: str) -> None:
                     f"the ranks disagree on {key}: rank {grid.ranks[0]} has {first}, "
                     f"but rank {rank} has {other}. {advice}"
                 )
-
-
-def _require_same_cheaply(grid: Grid, facts: Mapping[str, str], advice: str) -> None:
-    if len({digest for (digest,) in world.group(grid.ranks).all_gather_ints([_digest(facts)])}) > 1:
-        _require_same(grid, facts, advice)
 
 
 def _portable(text: str) -> str:
@@ -75,10 +74,7 @@ def follow_first_order(model: nn.Module, optimizer: Any, grid: Grid) -> None:
 
 
 def _first_if_different(grid: Grid, orders: dict[str, list[str]]) -> dict[str, list[str]]:
-    group = world.group(grid.ranks)
-    if len({digest for (digest,) in group.all_gather_ints([_digest(orders)])}) == 1:
-        return {}
-    return group.all_gather_json(orders)[0]
+    return next(iter(_if_different(grid, orders)), {})
 
 
 def _group_members(model: nn.Module, optimizer: Any) -> dict[str, list[str]]:
@@ -116,26 +112,26 @@ def check_setup(model: nn.Module, optimizer: Any, grid: Grid, plan: Plan) -> Non
                 label = f"{name}.{key}".lstrip(".") + ", a tensor that is no buffer"
                 facts[label] = f"checksum {checksum(value, True):08x}"
     facts["the order of the model's parameters"] = str(
-        _digest([n for n, _ in model.named_parameters()])
+        tag_for([n for n, _ in model.named_parameters()])
     )
     for number, names in _group_members(model, optimizer).items():
         facts |= {f"the place of {n}": f"{at} in group {number}" for at, n in enumerate(names)}
     facts["the optimizer's state"] = f"{len(optimizer.state)} entries" if optimizer else "none"
-    _require_same_cheaply(grid, facts, "Every rank must build the same model, mesh and plan")
+    _require_same(grid, facts, "Every rank must build the same model, mesh and plan")
 
 
 def check_layouts(layouts: Mapping[str, Layout], grid: Grid) -> None:
     facts = {f"the layout of {name}": repr(layout) for name, layout in layouts.items()}
-    _require_same_cheaply(grid, facts, "Every rank must pass the same example batch")
+    _require_same(grid, facts, "Every rank must pass the same example batch")
 
 
 def check_same_sharing(groups: list[list[str]], grid: Grid) -> None:
     facts = {f"what shares memory with {names[0]}": ", ".join(names[1:]) for names in groups}
-    _require_same_cheaply(grid, facts, "Every rank must tie the same tensors")
+    _require_same(grid, facts, "Every rank must tie the same tensors")
 
 
 def check_newcomers(tensors: Mapping[str, Tensor], grid: Grid) -> None:
-    _require_same_cheaply(grid, _tensor_facts(tensors.items()), _SAME_NEWCOMERS)
+    _require_same(grid, _tensor_facts(tensors.items()), _SAME_NEWCOMERS)
 
 
 def check_all_adopt(grid: Grid) -> None:
@@ -188,8 +184,8 @@ class StepCheck:
             else:
                 is_scalar = isinstance(leaf, int | float | str | numpy.generic | None)
                 facts[name] = repr(leaf) if is_scalar else type(leaf).__name__
-        states = self._random_states()
-        mine = [_digest(facts), _digest(others), sum(checksum(s, True) for s in states)]
+        states = generator_states(self.device)
+        mine = [tag_for(facts), tag_for(others), sum(checksum(s, True) for s in states)]
         reports = _reports(
             grid,
             [*mine, sum(c for _, c in shards.values()), _host_randomness() if eager else 0, family],
@@ -219,16 +215,17 @@ class StepCheck:
                     "ranks"
                 )
 
-    def _random_states(self) -> list[Tensor]:
-        on_gpu = self.device.type == "cuda"
-        return [torch.get_rng_state(), *([torch.cuda.get_rng_state(self.device)] if on_gpu else [])]
-
     def _follow_first_rank(self, states: list[Tensor]) -> None:
         for state in states:
             world.group(self.grid.ranks).broadcast(state, 0).wait()
         torch.set_rng_state(states[0])
         if len(states) > 1:
             torch.cuda.set_rng_state(states[1], self.device)
+
+
+def generator_states(device: torch.device) -> list[Tensor]:
+    on_gpu = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+    return [torch.get_rng_state(), *on_gpu]
 
 
 def _host_randomness() -> int:

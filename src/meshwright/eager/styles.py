@@ -125,7 +125,7 @@ def join_batch_chunks(model: nn.Module, batch: Any, state: Parallel) -> Any:
     if grid.size(TENSOR_AXIS) == 1:
         return batch
     reports = world.group(grid.ranks).all_gather_json(
-        [[list(tensor.shape), _fingerprint(tensor)] for tensor in tensors]
+        [[list(t.shape), 0 if isinstance(t, ShardedTensor) else checksum(t, True)] for t in tensors]
     )
     line = [
         grid.ranks.index(rank) for rank in grid.line(grid.ranks[0], grid.names.index(TENSOR_AXIS))
@@ -141,10 +141,6 @@ def join_batch_chunks(model: nn.Module, batch: Any, state: Parallel) -> Any:
             ):
                 tensors[index] = join_shards(tensor, grid, {TENSOR_AXIS: Shard(dim)})
     return replacing_tensors(batch, tensors)
-
-
-def _fingerprint(tensor: Tensor) -> int:
-    return 0 if isinstance(tensor, ShardedTensor) else checksum(tensor, True)
 
 
 def _constrain_inputs(

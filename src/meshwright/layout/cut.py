@@ -44,10 +44,6 @@ class Cut:
         return Cut.of(enumerate(sizes), len(sizes))
 
     @staticmethod
-    def from_owners(owners: Iterable[int], parts: int) -> Cut:
-        return Cut.of(((owner, len(list(same))) for owner, same in groupby(owners)), parts)
-
-    @staticmethod
     def even(size: int, parts: int) -> Cut:
         return Cut.from_sizes(even_sizes(size, parts))
 
@@ -94,13 +90,9 @@ class Cut:
     def indices(self, owner: int) -> IndexSet:
         return _indices(self, owner)
 
-    def window(self, start: int, stop: int) -> Cut:
-        """The cut of `dim[start:stop]`."""
-        return Cut.of(_window(self.unrolled(), start, stop), self.parts)
-
     def windows(self, spans: Sequence[tuple[int, int]]) -> Cut:
-        """The cut of several slices put end to end."""
-        runs = list(self.unrolled())
+        """The cut of the slices `dim[start:stop]`, put end to end."""
+        runs = self.unrolled()
         starts = [0, *accumulate(length for _, length in runs)]
         inside: list[Run] = []
         for start, stop in spans:

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from torch import nn
 
-from meshwright.capture.ir import Graph, Role, Source
+from meshwright.capture.ir import Graph, ModuleCall, Role, Source
 from meshwright.compiler.pipeline.costs import work
 from meshwright.compiler.pipeline.stages import boundaries, first_calls, stages_of
 from meshwright.errors import PlanError
@@ -88,14 +88,18 @@ class Splitter:
 
         if self.graph is None:
             return [name for name in self.modules if name in layers]
-        by_weights_before: dict[int, tuple[bool, int, str]] = {}
-        for call in first_calls(self.graph).values():
+        calls = [call for call in first_calls(self.graph).values() if is_candidate(call.name)]
+        calls.sort(key=lambda call: (call.name not in layers, len(call.name), call.name))
+        return self._distinct_starts(calls)
+
+    def _distinct_starts(self, calls: list[ModuleCall]) -> list[str]:
+        """Those that use a weight, in running order. Of those with one next weight, the first."""
+        by_weights_before: dict[int, str] = {}
+        for call in calls:
             before = bisect.bisect_left(self.uses, call.begin)
-            has_weights = before < len(self.uses) and self.uses[before] < call.end
-            if is_candidate(call.name) and before and has_weights:
-                rank = (call.name not in layers, len(call.name), call.name)
-                by_weights_before[before] = min(rank, by_weights_before.get(before, rank))
-        return [name for _, (_, _, name) in sorted(by_weights_before.items())]
+            if 0 < before < len(self.uses) and self.uses[before] < call.end:
+                by_weights_before.setdefault(before, call.name)
+        return [name for _, name in sorted(by_weights_before.items())]
 
     def refuse(self, problem: str) -> NoReturn:
         later = list(self.modules)
@@ -163,16 +167,14 @@ class Splitter:
                 changes[value.node.position + 1] += 1
                 changes[max(user.position for user in users) + 1] -= 1
         alive = list(accumulate(changes[at] for at in range(max(changes, default=0) + 1)))
-        outer = set(names)
-        by_weights_before: dict[int, str] = {}
-        for call in sorted(first_calls(graph).values(), key=lambda call: call.name not in outer):
-            before = bisect.bisect_left(self.uses, call.begin)
-            has_weights = 0 < before < len(self.uses) and self.uses[before] < call.end
-            is_child = call.name.rpartition(".")[0].rpartition(".")[2].isdecimal()
-            is_bottleneck = is_child and has_weights and alive[call.begin : call.begin + 1] == [1]
-            if call.name in outer or is_bottleneck:
-                by_weights_before.setdefault(before, call.name)
-        return [name for _, name in sorted(by_weights_before.items())]
+        calls = first_calls(graph)
+        inner = [
+            call
+            for name, call in calls.items()
+            if name.rpartition(".")[0].rpartition(".")[2].isdecimal()
+            and alive[call.begin : call.begin + 1] == [1]
+        ]
+        return self._distinct_starts([calls[name] for name in names] + inner)
 
     def _level(self, names: list[str], stages: int) -> tuple[float, list[Point]]:
         """The heaviest stage's share of the load, and the cuts among `names` that give it."""

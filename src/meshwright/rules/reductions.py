@@ -9,7 +9,7 @@ import torch
 
 from meshwright._torch import op_name
 from meshwright.rules.call import OpCall
-from meshwright.rules.signature import WHOLE, Signature, all_but, dim
+from meshwright.rules.signature import WHOLE, Signature, all_but
 from meshwright.rules.table import rule
 
 
@@ -23,10 +23,7 @@ def _folded(call: OpCall) -> list[int]:
 def _reduction(call: OpCall, *, whole: bool = False, **options: Any) -> Signature:
     """Unless `whole`, the folded dims may be cut."""
     ndim, folded = call.operands[0].ndim, _folded(call)
-    if len(call.shape) == ndim:
-        kept = [WHOLE if index in folded else dim(index) for index in range(ndim)]
-    else:
-        kept = [dim(index) for index in range(ndim) if index not in folded]
+    kept = [each for each in all_but(ndim, folded) if each or len(call.shape) == ndim]
     whole = whole or not call.operands[0].layout.numel
     return Signature(
         [all_but(ndim, folded if whole else ())], [kept] * len(call.results), **options
@@ -74,12 +71,8 @@ def whole_reduction(call: OpCall) -> Signature:
     return _reduction(call, whole=True)
 
 
-def _count(tensor: torch.Tensor, folded: list[int]) -> int:
-    return math.prod(tensor.shape[index] for index in folded)
-
-
 def mean_over(tensor: torch.Tensor, folded: list[int]) -> torch.Tensor:
-    return tensor.sum(folded, keepdim=True) / _count(tensor, folded)
+    return tensor.sum(folded, keepdim=True) / math.prod(tensor.shape[index] for index in folded)
 
 
 @rule("mean")

@@ -276,6 +276,6 @@ def _split(tensor: Dims, shape: Sequence[int], factor: Hashable, cut: Cut) -> Sp
             if slot.factor != factor:
                 continue
             if isinstance(slot, Window):
-                return Split(index, cut.window(slot.start, slot.start + shape[index]))
+                return Split(index, cut.windows([(slot.start, slot.start + shape[index])]))
             return Split(index, cut.spread(slot.stride, shape[index]))
     return None

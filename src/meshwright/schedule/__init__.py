@@ -1,1 +1,1 @@
-"""Pipeline schedules as lists of actions, with a validator and a simulator. No torch."""
+"""Pipeline schedules as lists of actions, with a simulator. No torch."""

@@ -34,24 +34,15 @@ class Transfer(NamedTuple):
     source: Action
     target: Action
 
-    def __str__(self) -> str:
-        return f"{self.source} -> {self.target}"
-
 
 @dataclass(frozen=True)
 class Send:
     transfer: Transfer
 
-    def __str__(self) -> str:
-        return f"send {self.transfer}"
-
 
 @dataclass(frozen=True)
 class Receive:
     transfer: Transfer
-
-    def __str__(self) -> str:
-        return f"receive {self.transfer}"
 
 
 Instruction = Action | Send | Receive

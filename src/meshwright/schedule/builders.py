@@ -5,7 +5,7 @@ the weight gradients, which nothing waits for, out of the backwards and put them
 """
 
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import count, pairwise
 
@@ -42,44 +42,12 @@ def build_schedule(
     return _defer_weight_gradients(schedule, costs) if name.startswith("zero-bubble") else schedule
 
 
-def choose_schedule(
-    ranks: int,
-    microbatches: int,
-    costs: Costs | Mapping[str, Costs] | None,
-    names: Sequence[str] = NAMES,
-) -> Schedule:
-    """The quickest, then smallest, of `names` that holds no more than 1F1B's fullest rank.
-
-    `costs` are recut to each candidate's number of stages. A mapping gives each name its own;
-    its first entry serves for the names that it lacks.
-    """
-
-    def costs_of(name: str) -> Costs:
-        stages = len(stage_ranks(name, ranks))
-        given = costs
-        if isinstance(given, Mapping):
-            given = given.get(name) or next(iter(given.values()), None)
-        return (given or Costs.equal(ranks)).for_stages(stages)
-
-    if not names:
-        raise PlanError("there is no schedule to choose from")
-    limit = max(peak_activations(build_schedule("1f1b", ranks, microbatches), costs_of("1f1b")))
-    timelines = [
-        simulate(build_schedule(name, ranks, microbatches, costs_of(name)), costs_of(name))
-        for name in names
-    ]
-    timelines = [each for each in timelines if max(each.peak_activations) <= limit * _ROUNDING]
-    if not timelines:
-        raise PlanError(
-            f"each of {', '.join(names)} holds more activations than 1f1b would; "
-            "allow 1f1b, or name the schedule that you want"
-        )
-    quickest = min(each.duration for each in timelines)
-    timelines = [each for each in timelines if each.duration <= quickest * _ROUNDING]
-    smallest = min(max(each.peak_activations) for each in timelines)
-    timelines = [each for each in timelines if max(each.peak_activations) <= smallest * _ROUNDING]
-    # Every action has an overhead that the costs leave out.
-    return min(timelines, key=lambda each: len(each.start)).schedule
+def choose_schedule(ranks: int, microbatches: int, costs: Costs | None) -> Schedule:
+    """The quicker of 1F1B and zero-bubble, which holds no more than 1F1B's fullest rank."""
+    plain, split = (build_schedule(n, ranks, microbatches, costs) for n in ("1f1b", "zero-bubble"))
+    # 1F1B wins a tie: it has fewer actions, and each has an overhead that the costs leave out.
+    is_quicker = simulate(split, costs).duration * _ROUNDING < simulate(plain, costs).duration
+    return split if is_quicker else plain
 
 
 def _gpipe(rank: int, ranks: int, microbatches: int) -> list[Action]:

@@ -1,9 +1,8 @@
-"""Plays a schedule against estimated costs: step time, bubble and peak activations."""
+"""Plays a schedule against estimated costs: step time and peak activations."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from meshwright.errors import PlanError
 from meshwright.schedule.actions import Action, Kind, Schedule
@@ -43,19 +42,6 @@ class Costs:
     def stages(self) -> int:
         return len(self.forward)
 
-    def for_stages(self, stages: int) -> "Costs":
-        """The same model in another number of stages, by evenly cutting or joining these."""
-        common = math.lcm(stages, self.stages)
-        cuts, joined = common // self.stages, common // stages
-
-        def recut(column: Sequence[float]) -> list[float]:
-            pieces = [value / cuts for value in column for _ in range(cuts)]
-            return [sum(pieces[first : first + joined]) for first in range(0, common, joined)]
-
-        columns = (self.forward, self.backward, self.weight, self.activation)
-        forward, backward, weight, activation = map(recut, columns)
-        return Costs(forward, backward, weight, activation, self.transfer)
-
     def time(self, action: Action, splits_backward: bool) -> float:
         if action.kind is Kind.FORWARD:
             return self.forward[action.stage]
@@ -68,52 +54,12 @@ class Costs:
 class Timeline:
     """When each action runs. `start` lists every action after all those that it waits for."""
 
-    schedule: Schedule
     start: Mapping[Action, float]
     end: Mapping[Action, float]
-    peak_activations: tuple[float, ...]
 
-    @cached_property
+    @property
     def duration(self) -> float:
         return max(self.end.values())
-
-    @cached_property
-    def bubble(self) -> float:
-        """The share of the step that the average rank spends idle."""
-        if not self.duration:
-            return 0.0
-        busy = sum(self.end[action] - start for action, start in self.start.items())
-        return max(0.0, 1 - busy / (self.duration * self.schedule.ranks))
-
-    def draw(self, width: int = 100) -> str:
-        """A row a rank in at most `width` columns, such as `F0 F1 ......B0    `.
-
-        Actions of a rank's second stage are in lower case, and dots are idle time.
-        """
-        schedule = self.schedule
-        digits = len(str(schedule.ranks - 1))
-        lengths = [self.end[action] - start for action, start in self.start.items()]
-        shortest = min((length for length in lengths if length), default=1.0)
-        label_width = len(str(schedule.microbatches - 1)) + 2
-        room = max(1, width - len("rank  ") - digits)
-        scale = min(label_width / shortest, room / (self.duration or 1.0))
-        rows = []
-        for rank, actions in enumerate(schedule.actions):
-            row = ""
-            first_stage = min((action.stage for action in actions), default=0)
-            for action in actions:
-                left, right = round(self.start[action] * scale), round(self.end[action] * scale)
-                letter = action.kind.value
-                letter = letter if action.stage == first_stage else letter.lower()
-                label = f"{letter}{action.microbatch}"
-                cell = label if len(label) <= right - left else letter * (right - left)
-                row = row.ljust(left, ".") + cell.ljust(right - left)
-            rows.append(f"rank {rank:>{digits}} {row.ljust(round(self.duration * scale), '.')}")
-        rows.append(
-            f"{schedule.name}: time {self.duration:.4g}, bubble {self.bubble:.1%}, "
-            f"peak activations {max(self.peak_activations):.4g}"
-        )
-        return "\n".join(rows)
 
 
 def simulate(schedule: Schedule, costs: Costs | None = None) -> Timeline:
@@ -125,7 +71,7 @@ def simulate(schedule: Schedule, costs: Costs | None = None) -> Timeline:
     for rank, action in schedule.walk():
         start[action] = max(clock[rank], arrival(schedule, action, end, costs))
         end[action] = clock[rank] = start[action] + costs.time(action, schedule.splits_backward)
-    return Timeline(schedule, start, end, peak_activations(schedule, costs))
+    return Timeline(start, end)
 
 
 def costs_for(schedule: Schedule, costs: Costs | None) -> Costs:

@@ -21,7 +21,7 @@ def map_nested(value: Any, change: Callable[[Path, Any], Any], path: Path = ()) 
     elif isinstance(value, list | tuple):
         items = dict(enumerate(value))
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        items = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        items = {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
     else:
         return change(path, value)
     changed = {key: map_nested(item, change, (*path, key)) for key, item in items.items()}

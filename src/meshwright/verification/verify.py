@@ -16,6 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from meshwright.capture.batches import checked_loss, default_loss
 from meshwright.comm import world
+from meshwright.eager.agreement import generator_states
 from meshwright.eager.precision import DTYPES
 from meshwright.errors import CaptureError, MeshwrightError
 from meshwright.layout.mesh import Grid, Mesh
@@ -163,11 +164,12 @@ class _Case:
             trace.watch(model)
         dtype = DTYPES.get(self.plan.precision or "")
         with self._same_draws(), self._maskable_attention(), torch.enable_grad():
-            before = _random_state(device)
+            before = generator_states(device)
             with torch.autocast(device.type, dtype) if dtype else contextlib.nullcontext():
                 loss = checked_loss(self.loss_fn(model, batch))
             (loss * scale).backward()
-            outcome = _Outcome(plain_copy(loss), drew=_random_state(device) != before)
+            drew = not all(map(torch.equal, before, generator_states(device)))
+        outcome = _Outcome(plain_copy(loss), drew=drew)
         outcome.take_gradients(model, 1 / scale)
         return outcome
 
@@ -191,8 +193,3 @@ class _Case:
         """Fused attention on a GPU cannot draw dropout masks that are the same on every mesh."""
         on_gpu = world.local_device(self.mesh.device).type == "cuda"
         return sdpa_kernel(SDPBackend.MATH) if on_gpu else contextlib.nullcontext()
-
-
-def _random_state(device: torch.device) -> list[list[int]]:
-    on_gpu = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
-    return [state.tolist() for state in (torch.get_rng_state(), *on_gpu)]

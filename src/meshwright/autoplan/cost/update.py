@@ -48,7 +48,7 @@ class UpdateCost:
             try:
                 return _probe(type(optimizer), options, cluster)
             except Exception:  # other people's optimizers can fail in any way
-                pass
+                pass  # A fault in the probe itself comes again below.
         return _probe(torch.optim.AdamW, {"foreach": None}, cluster)
 
     def state_bytes(self, weights: Iterable[Weight]) -> int:

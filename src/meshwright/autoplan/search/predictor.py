@@ -25,7 +25,7 @@ from meshwright.capture.batches import batch_size
 from meshwright.comm.buckets import BUCKET_BYTES
 from meshwright.compiler.driver import Partitioned
 from meshwright.compiler.pipeline.stages import boundaries
-from meshwright.errors import InexactError
+from meshwright.errors import InexactError, is_our_fault
 from meshwright.layout.reshard import Move
 from meshwright.placement.split import Splitter, level_split
 from meshwright.placement.storage import shares_update
@@ -93,8 +93,8 @@ class Predictor:
         short = replace(self.whole, stacks=stacks) if stacks else self.whole
         try:
             points = Splitter(short.model, short.graph()).candidates()
-        except Exception:  # a model may index its layers, and fail in any way with fewer
-            if not stacks:
+        except Exception as error:  # a model may index its layers, and fail in any way with fewer
+            if not stacks or is_our_fault(error):
                 raise
             return self._shorten([])
         parts = lengthened(points, stacks)

@@ -16,7 +16,7 @@ from meshwright import _torch
 from meshwright.checkpoint.stored import Readable, Stored, read, whole
 from meshwright.checkpoint.tensor_file import FileTensor
 from meshwright.comm.blocks import Block
-from meshwright.errors import CheckpointError
+from meshwright.errors import CheckpointError, is_our_fault
 from meshwright.layout.indices import IndexSet, Region
 from meshwright.rules.call import leaves
 
@@ -89,8 +89,9 @@ class _ConverterInputs:
     ) -> dict[str, Readable]:
         try:
             return {name: joined.stored for name, joined in self.convert(_Joinable).items()}
-        except Exception:
-            pass  # It does more than join tensors, so it needs them whole.
+        except Exception as error:  # It does more than join tensors, so it needs them whole.
+            if is_our_fault(error):
+                raise
         try:
             outline = self.convert(lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"))
         except Exception as error:

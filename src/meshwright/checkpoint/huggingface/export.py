@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from meshwright.checkpoint import tensor_file
-from meshwright.checkpoint.durable import sync
+from meshwright.checkpoint.durable import draft_of, sync, write_text
 from meshwright.checkpoint.huggingface import adapters, hub, model_folder
 from meshwright.checkpoint.huggingface.conversion import independent_groups, to_file_keys
 from meshwright.checkpoint.manifest import MANIFEST, Checkpoint, well_formed
@@ -148,7 +148,7 @@ class _Export:
         return dict(zip(names, files))
 
     def write(self, folder: Path, stream: Iterator[Tensor]) -> None:
-        drafts = {name: tensor_file.draft_of(folder / name) for name in self.files}
+        drafts = {name: draft_of(folder / name) for name in self.files}
         try:
             for name, parts in self.files.items():
                 drafts[name].parent.mkdir(parents=True, exist_ok=True)
@@ -160,7 +160,7 @@ class _Export:
                 draft.replace(folder / name)
                 sync(draft.parent)
             for name, text in self.texts.items():
-                tensor_file.write_text(folder / name, text)
+                write_text(folder / name, text)
         finally:
             for draft in drafts.values():
                 with contextlib.suppress(OSError):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from meshwright.errors import CheckpointError
+from meshwright.errors import CheckpointError, first_line
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
@@ -80,7 +80,7 @@ class Repository:
                     f"found no folder or hub model {name}; a private one needs `hf auth login`"
                 )
             else:
-                problem = f"cannot download {name}: " + str(error).strip().partition("\n")[0]
+                problem = f"cannot download {name}: {first_line(error)}"
             raise CheckpointError(problem) from error
 
 
