@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from collections import deque
 from dataclasses import dataclass
 
 import numpy
@@ -83,6 +84,36 @@ def test_noise_follows_the_seed_whatever_the_mesh_and_the_workers():
     assert not torch.isin(_noise({"dp": 1}, {}, seed=1)[0], expected).any()
 
 
+class Buried(Dataset):
+    def __init__(self):
+        self.rows = [{"index": [index]} for index in range(700)]
+        self.rows[-1]["transform"] = deque([Jitter()])
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return torch.tensor(self.rows[-1]["transform"][0]() + self.helper())
+
+    def helper(self):
+        return [SHARED.random() for _ in range(2)]
+
+
+def _buried_noise():
+    return torch.cat([b.full() for b in mw.shard_loader(DataLoader(Buried(), 4), mw.Mesh(dp=2))])
+
+
+def test_generators_are_found_however_deep_they_lie():
+    noise, _ = run_ranks(2, _buried_noise)
+    assert len(noise.unique()) == noise.numel() == 30
+
+
+def test_a_generator_for_each_of_many_rows_is_refused():
+    loader = DataLoader([random.Random(row) for row in range(1025)])
+    with pytest.raises(mw.MeshwrightError, match="1025 random generators"):
+        mw.shard_loader(loader, mw.Mesh(dp=1))
+
+
 def _two_views():
     torch.manual_seed(0)
     loaders = [
@@ -142,6 +173,11 @@ class PadsByItself(Ragged):
         return list(pad_sequence([self[index] for index in indices], batch_first=True))
 
 
+class Numbers(Ragged):
+    def __getitems__(self, indices):
+        return [torch.tensor([row, len(indices), self[index]]) for row, index in enumerate(indices)]
+
+
 def across_rows(examples):
     rows = [torch.as_tensor(getattr(example, "ids", example)) for example in examples]
     lengths = torch.tensor([len(row) for row in rows])
@@ -177,6 +213,7 @@ def _collated(kind, form, collate_fn, workers, axes=None):
         (Ragged, "object", across_rows, 0, False),
         (Ragged, "object", across_rows, 1, False),
         (Ragged, "int or float", None, 0, False),
+        (Numbers, "int or float", None, 0, False),
         (PadsByItself, "tensor", None, 0, False),
         (PadsByItself, "tensor", torch.stack, 0, False),
     ],

@@ -7,7 +7,6 @@ them all. Where the examples cannot be swapped or stacked alike, each rank loads
 
 from __future__ import annotations
 
-import contextlib
 import warnings
 import zlib
 from collections import deque
@@ -22,6 +21,7 @@ from torch.utils.data import (
     Dataset,
     DistributedSampler,
     IterableDataset,
+    Subset,
     default_collate,
     get_worker_info,
 )
@@ -75,7 +75,7 @@ class _Fetcher(Dataset[Any]):
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.dataset: Any = loader.dataset
-        self.noise = Noise()
+        self.noise = Noise(self.dataset)
         self.collate_fn, self.worker_init_fn = loader.collate_fn, loader.worker_init_fn
 
     def start_worker(self, worker: int) -> None:
@@ -86,12 +86,15 @@ class _Fetcher(Dataset[Any]):
     def __getitem__(self, request: _BatchOrder) -> Any:
         """The whole batch; or this rank's rows stacked, or packed as bytes, or None if neither."""
         key, indices, own = request
+        is_batched = _loads_batches(self.dataset)
+        if is_batched and own is not None:
+            return None
         # A rank with no rows loads one all the same, to learn the batch's form.
         rows = range(len(indices)) if own is None else own or [0]
         with self.noise.seeded(self.dataset) as seed:
-            if getattr(self.dataset, "__getitems__", None):
-                seed(f"{key} {rows[:1]}")
-                examples = self.dataset.__getitems__([indices[row] for row in rows])
+            if is_batched:
+                seed(f"{key} rows")
+                examples = self.dataset.__getitems__(indices)
             else:
                 examples = []
                 for row in rows:
@@ -99,8 +102,6 @@ class _Fetcher(Dataset[Any]):
                     examples.append(self.dataset[indices[row]])
         if own is None:
             return self.collate(key, examples)
-        if type(examples) is not list or len(examples) != len(rows):
-            return None
         is_stackable = all(isinstance(leaf, _STACKABLE) for _, leaf in leaves_of(examples[0]))
         if self.collate_fn is default_collate and is_stackable:
             return default_collate(examples)
@@ -110,6 +111,13 @@ class _Fetcher(Dataset[Any]):
         with self.noise.seeded(None) as seed:
             seed(key)
             return self.collate_fn(examples)
+
+
+def _loads_batches(dataset: Any) -> bool:
+    """`__getitems__` may count or pad across rows, so it must get them all."""
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    return bool(getattr(dataset, "__getitems__", None))
 
 
 class _Requests:
@@ -195,10 +203,7 @@ class _ShardedLoader:
             return map_tensors(served, lambda tensor: self._from_rows(tensor, request))
         if all(isinstance(other, int) for other in forms):
             examples = self._swapped(served, dict(zip(grid.ranks, forms, strict=True)))
-            # `__getitems__` may have padded each rank's rows to another length.
-            is_batched = hasattr(self.dataset, "__getitems__")
-            with contextlib.suppress(*[RuntimeError, ValueError] * is_batched):
-                return self._cut(self._fetcher.collate(request.key, examples), request)
+            return self._cut(self._fetcher.collate(request.key, examples), request)
         return self._cut(self._load_all(request), request)
 
     def _from_rows(self, tensor: Tensor, request: _BatchOrder) -> Tensor:
@@ -223,8 +228,9 @@ class _ShardedLoader:
             self._requests.loads_all = True
             warnings.warn(
                 "shard_loader loads every row on every rank, since the ranks cannot join their "
-                "examples. To load only a rank's own, have the dataset make each example alone, of "
-                "tensors, arrays, numbers and text in plain dicts, lists and tuples",
+                "examples. To load only a rank's own, give the dataset no __getitems__, and make "
+                "each example of tensors, arrays, numbers and text in plain dicts, lists and "
+                "tuples",
                 stacklevel=4,
             )
         return batch

@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import hashlib
+import math
 import pickle
 import random
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from types import FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy
 import torch
 
+from meshwright.errors import LayoutError
+
 _OWN = (torch.Generator, random.Random, numpy.random.RandomState, numpy.random.Generator)
-_ENTRIES = ("__getitem__", "__getitems__", "__call__", "forward")
-_MOST_VISITED, _MOST_ITEMS = 512, 64
-"""A longer container holds data, not transforms."""
+_LEAVES = frozenset([int, float, str, bytes, type(None), torch.Tensor, numpy.ndarray])
+_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "meshwright"}
+_NEAREST = 512
+"""So many objects are searched again for each batch, for generators that were made since."""
+_MOST_GENERATORS = 1024
 
 
 class _Controls(NamedTuple):
@@ -28,8 +35,13 @@ class _Controls(NamedTuple):
 
 
 class Noise:
-    def __init__(self) -> None:
-        self.was_drawn = False
+    def __init__(self, dataset: Any) -> None:
+        self.was_drawn, self.generators = False, _own_generators(dataset)
+        if len(self.generators) > _MOST_GENERATORS:
+            raise LayoutError(
+                f"the dataset holds {len(self.generators)} random generators, and shard_loader "
+                f"would seed each for every row: draw from at most {_MOST_GENERATORS}"
+            )
 
     @contextlib.contextmanager
     def seeded(self, dataset: Any) -> Iterator[Callable[[str], None]]:
@@ -37,7 +49,8 @@ class Noise:
 
         They get their states back afterwards, so the model's streams stay the same on all ranks.
         """
-        generators = [torch.default_generator, random, numpy.random, *_own_generators(dataset)]
+        own = [] if dataset is None else [*self.generators, *_own_generators(dataset, _NEAREST)]
+        generators = dict.fromkeys([torch.default_generator, random, numpy.random, *own])
         controls = [_controls(generator) for generator in generators]
         states, keys = [each.get() for each in controls], []
 
@@ -80,40 +93,33 @@ def _controls(generator: Any) -> _Controls:
     return _Controls(generator.get_state, generator.set_state, lambda n: generator.seed(n % 2**32))
 
 
-def _own_generators(dataset: Any) -> list[Any]:
-    """Those that the dataset and its transforms hold or name, nearest first."""
-    seen, waiting, found = {id(dataset)}, deque([dataset]), []
-    while waiting:
+def _own_generators(dataset: Any, most: float = math.inf) -> list[Any]:
+    """Those that the dataset and its transforms hold or name, among the `most` nearest objects."""
+    seen, waiting, found = {id(dataset): dataset}, deque([dataset]), list[Any]()
+    while waiting and len(seen) < most:
         item = waiting.popleft()
-        if isinstance(item, _OWN):
-            found += [] if isinstance(item, random.SystemRandom) else [item]
-            continue
-        for part in _parts(item):
-            is_scalar = isinstance(part, int | float | str | None)
-            if not is_scalar and id(part) not in seen and len(seen) < _MOST_VISITED:
-                seen.add(id(part))
-                waiting.append(part)
-    return found
+        is_large = isinstance(item, dict | list | tuple) and len(item) > most / 8
+        for part in () if is_large else _parts(item):
+            if type(part) not in _LEAVES and id(part) not in seen:
+                seen[id(part)] = part
+                (found if isinstance(part, _OWN) else waiting).append(part)
+    return [each for each in found if not isinstance(each, random.SystemRandom)]
 
 
 def _parts(item: Any) -> list[Any]:
-    if isinstance(item, dict | list | tuple):
-        values = item.values() if isinstance(item, dict) else item
-        return list(values) if len(item) <= _MOST_ITEMS else []
-    if isinstance(item, partial):
-        return [item.func, item.args, item.keywords]
-    if isinstance(item, MethodType):
-        return [item.__self__, item.__func__]
-    if isinstance(item, FunctionType):
-        parts = [item.__globals__.get(name) for name in item.__code__.co_names]
-        for cell in item.__closure__ or ():
-            with contextlib.suppress(ValueError):  # an empty cell
-                parts.append(cell.cell_contents)
-        return [*parts, item.__defaults__]
-    if isinstance(item, ModuleType | type | torch.Tensor):
+    if isinstance(item, ModuleType | torch.Tensor):
         return []
-    parts = list(getattr(item, "__dict__", {}).values())
-    for kind in type(item).__mro__:  # its methods and class attributes, unless they are a library's
-        if kind.__module__.partition(".")[0] not in ("builtins", "typing", "torch", "numpy"):
-            parts += [v for k, v in vars(kind).items() if k in _ENTRIES or isinstance(v, _OWN)]
-    return parts
+    if not isinstance(item, FunctionType | type):
+        return gc.get_referents(item)
+    if str(item.__module__).partition(".")[0] in _LIBRARIES:
+        return []
+    if isinstance(item, type):
+        return [*vars(item).values(), *item.__bases__]
+    codes = [item.__code__]
+    for code in codes:
+        codes += [each for each in code.co_consts if isinstance(each, CodeType)]
+    names = [name for code in codes for name in code.co_names]
+    named = [item.__globals__.get(name) for name in names]
+    modules = [vars(each) for each in named if isinstance(each, ModuleType)]
+    named += [module.get(name) for module in modules for name in names]
+    return [*named, item.__closure__, item.__defaults__, item.__kwdefaults__]
