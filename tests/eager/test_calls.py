@@ -109,6 +109,48 @@ def test_a_collective_in_the_loss_is_refused_and_one_between_steps_is_not(mode):
     check_script(_own_collective, {"dp": 2}, None, mode)
 
 
+def _collective_in_backward(mode):
+    class Summed(nn.Linear):
+        def forward(self, x):
+            (output := super().forward(x)).register_hook(times_the_ranks)
+            return output.square().mean()
+
+    def times_the_ranks(grad):
+        dist.all_reduce(count := torch.ones(()))
+        return grad * count
+
+    model = Summed(6, 2)
+    train = Setting({"dp": 2}, mode=mode).prepare(model, sgd(model), None, lambda m, x: m(x))
+    with pytest.raises(mw.MeshwrightError, match="collective"):
+        train(X)
+
+
+@pytest.mark.parametrize("mode", ["loop", "eager", "static"])
+def test_a_collective_in_backward_is_refused(mode):
+    run_ranks(2, _collective_in_backward, mode)
+
+
+def _frozen_teacher(mode, seed_of_rank_1):
+    model = layers()
+    torch.manual_seed(seed_of_rank_1 * world.rank())
+    teacher = nn.Linear(6, 6).requires_grad_(False)
+    torch.manual_seed(0)
+    loss = lambda model, x: (model(x) - teacher(x)).square().mean()
+    return Setting({"dp": 2}, mode=mode).prepare(model, sgd(model), None, loss)(X)
+
+
+def _frozen_teachers(mode):
+    with pytest.raises(mw.MeshwrightError, match="(other|different) values"):
+        _frozen_teacher(mode, 1)
+    return _frozen_teacher(mode, 0)
+
+
+@pytest.mark.parametrize("mode", ["eager", "static"])
+def test_a_frozen_teacher_that_differs_between_ranks_is_refused(mode):
+    first, second = run_ranks(2, _frozen_teachers, mode)
+    torch.testing.assert_close(first, second)
+
+
 def _unseen_parameters():
     model = mw.parallelize(layers(), None, mw.Mesh(dp=2))[0]
     torch.manual_seed(world.rank())

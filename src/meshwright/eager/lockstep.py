@@ -97,15 +97,17 @@ class Lockstep:
             order.arrivals[self.grid.ranks] = 0
             if is_watched:
                 self._start_watch()
-            _torch.after_backward(partial(self._end_backward, is_watched))
+            _torch.after_backward(partial(self._end_backward, is_watched, self._collectives()))
         scalars = [grad for grad in grads if not grad.ndim and type(grad) is torch.Tensor]
         self._seeds += sum(abs(grad.item()) for grad in scalars if grad.is_cpu or is_watched)
 
-    def _end_backward(self, is_watched: bool) -> None:
+    def _end_backward(self, is_watched: bool, collectives: int) -> None:
         order.require(self.grid, 0, "the end of backward")
         if not self._is_inside:
             self._stop_watch()
         self._compare(order.arrivals[self.grid.ranks], is_watched)
+        if self._collectives() != collectives:
+            raise InexactError(f"backward calls {OWN_COLLECTIVE}")
 
     def _compare(self, arrivals: int, was_watched: bool) -> None:
         (seeds,) = struct.unpack("q", struct.pack("d", self._seeds))

@@ -67,7 +67,7 @@ def first_ranks_recording(
         if found:
             raise CommunicationError(
                 f"the ranks disagree on the model's graph: rank {rank} {found}. Every rank must "
-                "run the same code on the same settings. Seed Python's generators alike, and "
+                "run the same code on the same settings. Seed all generators alike, and "
                 "iterate over sorted(names) in place of a set"
             )
     return adopted, frozenset(first["lifted"])
@@ -107,7 +107,7 @@ def _adopted(
         _fail("reads like tensors from outside the model in another order")
     constants = []
     for index, label in first["labels"]:
-        key = keys.get(label) or _fail("reads other tensors")
+        key = keys.get(label) or _fail("reads tensors with other values from outside the model")
         tensors[Source.EXTERNAL, index] = own.tensors[key]
         constants += [index] * (key[1] in own.constants)
     return dataclasses.replace(

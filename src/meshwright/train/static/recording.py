@@ -57,6 +57,7 @@ class Recording:
 
     def __post_init__(self) -> None:
         constants = [self.tensors[Source.EXTERNAL, index] for index in self.constants]
+        constants += [t for t in self.tensors.values() if type(t) is torch.nn.Parameter]
         values = repr([self.outline.numbers, [checksum(t, t.is_cuda) for t in constants]])
         self.digest = zlib.crc32(values.encode(), zlib.crc32(self.outline.text.encode()))
 
