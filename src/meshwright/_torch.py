@@ -121,6 +121,11 @@ def honouring_lazy_flags() -> Iterator[None]:
         yield
 
 
+def with_python_dispatch() -> Any:
+    """`torch.tensor([tensor])` turns it off while it asks each item for its value."""
+    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Python, False)
+
+
 def raw_callable(function: Any) -> Any:
     """An overload's C++ entry point, which skips a Python frame."""
     return function._op if isinstance(function, OpOverload) else function
@@ -410,6 +415,8 @@ def ambient_settings(device: str) -> tuple[Any, ...]:
         torch.get_autocast_dtype(device),
         torch.get_default_dtype(),
         torch.are_deterministic_algorithms_enabled(),
+        torch._C._get_mkldnn_enabled(),
+        torch._C._get_cudnn_enabled(),
         torch._C._get_flash_sdp_enabled(),
         torch._C._get_mem_efficient_sdp_enabled(),
         torch._C._get_cudnn_sdp_enabled(),

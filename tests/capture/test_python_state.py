@@ -2,9 +2,11 @@
 
 import array
 import collections
+import contextlib
 import contextvars
 import dataclasses
 import functools
+import hashlib
 import itertools
 import json
 import math
@@ -212,8 +214,94 @@ def deep(tmp):
     return get, functools.partial(setattr, box, "value")
 
 
+class Dotted(dict):
+    __getattr__, __setattr__ = dict.__getitem__, dict.__setitem__
+
+
+def inside(tmp, wrap, read):
+    wrapper = wrap(box := Box())
+    return lambda: read(wrapper), functools.partial(setattr, box, "value")
+
+
+def on_a_box(value):
+    (box := Box()).value = value
+    return box
+
+
+def on_a_method(tmp):
+    method = types.MethodType(lambda self: None, Box())
+    return lambda: method.value, on(method.__func__)[1]
+
+
+def in_a_record(tmp):
+    record = (table := numpy.ones(2, [("a", float)]))[0]
+    return lambda: float(record["a"]), functools.partial(table.__setitem__, "a")
+
+
+def in_a_hash(tmp):
+    digest = hashlib.sha256()
+    return lambda: digest.digest()[0] / 128, lambda new: digest.update(b"more")
+
+
+def in_a_gradient(tmp):
+    tensor = torch.ones(1, requires_grad=True)
+    (put := lambda new: setattr(tensor, "grad", torch.full((1,), new)))(1.0)
+    return lambda: tensor.grad.sum(), put
+
+
+def on_a_replaced_tensor(tmp):
+    box = Box()
+
+    def put(new):
+        box.tensor = torch.ones(1)
+        box.tensor.value = new
+
+    put(1.0)
+    return lambda: box.tensor.sum() * box.tensor.value, put
+
+
+def switched_within_a_line(tmp):
+    box = on_a_box(first := Box())
+    second = Box()
+
+    def switch(to):
+        box.value = to
+        return 1.0
+
+    get = lambda: switch(second) * box.value.value * switch(first)
+    return get, functools.partial(setattr, second, "value")
+
+
+Pair = collections.namedtuple("Pair", "first second")
 partial = functools.partial
 HOLDERS = {
+    "named tuple": partial(inside, wrap=partial(Pair, 0), read=lambda pair: pair.second.value),
+    "dotted dict": lambda tmp: on(Dotted()),
+    "exception": lambda tmp: on(ValueError()),
+    "attribute of a method": on_a_method,
+    "weak proxy": partial(inside, wrap=weakref.proxy, read=lambda proxy: proxy.value),
+    "context default": partial(
+        inside,
+        wrap=lambda box: contextvars.ContextVar("box", default=box),
+        read=lambda variable: variable.get().value,
+    ),
+    "dotted name": partial(
+        inside,
+        wrap=lambda box: on_a_box(on_a_box(box)),
+        read=lambda box: functools.reduce(getattr, ["value"] * 3, box),
+    ),
+    "format with dots": partial(
+        inside,
+        wrap=lambda box: on_a_box(on_a_box(box)),
+        read=lambda box: float("{0.value.value.value}".format(box)),  # noqa: UP030, UP032
+    ),
+    "record": in_a_record,
+    "switched within a line": switched_within_a_line,
+    "hash": in_a_hash,
+    "gradient of a tensor": in_a_gradient,
+    "on a replaced tensor": on_a_replaced_tensor,
+    "list of tensors": partial(in_a_tensor, read=lambda tensor: torch.tensor([tensor]).sum()),
+    "str()": partial(in_a_tensor, read=lambda tensor: float(str(tensor)[8:-2])),
     "attribute": lambda tmp: on(Box()),
     "namespace": lambda tmp: on(types.SimpleNamespace()),
     "slot": lambda tmp: on(Slotted()),
@@ -338,7 +426,22 @@ def in_a_backward(model, get):
     return lambda model, x: Scale.apply(model(x)).square().mean()
 
 
+def in_a_default_argument(model, get):
+    @contextlib.contextmanager
+    def timed():
+        yield
+
+    box = on_a_box(get)
+
+    @timed()
+    def loss(model, x, box=box):
+        return squared(model, x) * box.value()
+
+    return loss
+
+
 READERS = [
+    in_a_default_argument,
     in_the_loss,
     through_math,
     in_a_branch,

@@ -1,9 +1,11 @@
 """What a static step's Python does happens once a step, and planning leaves no trace."""
 
 import itertools
+import random
 import warnings
 from unittest import mock
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -182,6 +184,113 @@ def test_a_read_inside_the_users_try_is_refused(read):
 def reading(setting, read):
     scaled = lambda loss: loss * float(getattr(loss.detach(), read)())
     return trained(setting, mlp(), lambda model, x: scaled(squared(model, x)))
+
+
+def seeded_in_a_fork(model, loss, log):
+    with torch.random.fork_rng():
+        torch.manual_seed(3)
+        return loss * torch.rand(())
+
+
+def rewound(model, loss, log):
+    with torch.random.fork_rng():
+        noise = torch.rand(())
+    return loss * (noise + torch.randint(5, 6, ()))
+
+
+def writing_an_array(model, loss, log):
+    loss = loss * log["tensor"].sum()
+    log["array"] += 1
+    return loss
+
+
+def retaining(model, loss, log):
+    log["loss"] = loss
+    loss.retain_grad()
+    return loss
+
+
+REFUSED = {
+    "sets PyTorch's seed": seeded_in_a_fork,
+    "rewinds": rewound,
+    "reads PyTorch's seed": lambda model, loss, log: loss * (1 + torch.initial_seed()),
+    "changes an array": writing_an_array,
+    "for its .grad": retaining,
+    "prints the values": lambda model, loss, log: log.update(text=f"{loss:.3f}") or loss,
+    "reads the values": lambda model, loss, log: loss * torch.tensor([loss.detach()]).sum(),
+    "sets requires_grad": lambda model, loss, log: model[0].requires_grad_(False) and loss,
+    "a hook": lambda model, loss, log: model[0].bias.register_hook(torch.neg) and loss,
+}
+
+
+def with_a_habit(setting, cause):
+    log = {"array": numpy.ones(1, "float32")}
+    log["tensor"] = torch.from_numpy(log["array"])
+    return trained(setting, mlp(), lambda model, x: REFUSED[cause](model, squared(model, x), log))
+
+
+@pytest.mark.parametrize("cause", REFUSED)
+def test_what_a_capture_would_lose_is_refused_and_runs_eagerly(cause):
+    with pytest.raises(mw.MeshwrightError, match=rf"(?s){cause}.*static=False"):
+        with_a_habit(Setting({"dp": 1}, mode="static"), cause)
+    expected = with_a_habit(Setting(), cause)
+    torch.testing.assert_close(with_a_habit(Setting({"dp": 1}, mode="eager"), cause), expected)
+
+
+def test_llava_is_captured_though_it_puts_a_tensor_in_a_message(monkeypatch):
+    import transformers
+
+    monkeypatch.setenv("TRANSFORMERS_DISABLE_TORCH_CHECK", "1")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2}
+    sizes["num_attention_heads"] = 2
+    config = transformers.LlavaConfig(
+        vision_config=transformers.CLIPVisionConfig(**sizes, image_size=8, patch_size=4),
+        text_config=transformers.LlamaConfig(**sizes, vocab_size=32, use_cache=False),
+        image_token_index=31,
+    )
+    ids = torch.arange(21).view(3, 7).index_fill(1, torch.arange(1, 5), 31)
+    batch = {"input_ids": ids, "labels": ids, "pixel_values": torch.randn(3, 3, 8, 8)}
+
+    def history(setting):
+        torch.manual_seed(0)
+        model = transformers.LlavaForConditionalGeneration(config)
+        return trained(setting, model, None, batches=[batch] * 3)
+
+    torch.testing.assert_close(history(Setting({"dp": 1}, mode="static")), history(Setting()))
+
+
+def test_a_generator_made_in_the_step_draws_anew():
+    log = {}
+    loss_fn = lambda model, x: log.update(drawn=random.Random().random()) or squared(model, x)
+    history = trained(Setting({"dp": 1}, mode="static"), mlp(), loss_fn, lambda: log["drawn"])
+    assert len({drawn for _, drawn in history}) == len(BATCHES)
+
+
+def test_a_list_that_is_kept_twice_stays_one():
+    log = {}
+
+    def loss_fn(model, x):
+        log["a"] = log["b"] = [1]
+        return squared(model, x)
+
+    history = trained(
+        Setting({"dp": 1}, mode="static"), mlp(), loss_fn, lambda: log["a"] is log["b"]
+    )
+    assert all(is_one for _, is_one in history)
+
+
+def test_a_loss_reads_the_last_steps_gradient_norm():
+    model, read, norms = mlp(), {}, []
+
+    def loss_fn(model, x):
+        read["norm"] = None if step.grad_norm is None else step.grad_norm + 0
+        return squared(model, x)
+
+    step = mw.TrainStep(*mw.parallelize(model, sgd(model), mw.Mesh(dp=1)), loss_fn)
+    for batch in BATCHES:
+        step(batch)
+        assert read["norm"] == (norms[-1] if norms else None)
+        norms.append(step.grad_norm.item())
 
 
 class Recurrent(nn.LSTM):

@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 from cli_support import make_model, meshwright, metrics, sample_lines, started
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, MixtralConfig
 
 from meshwright.cli.main import main
 from meshwright.cli.run_folder import RunFolder
@@ -134,6 +134,22 @@ def test_lora_starts_from_the_model_and_leaves_adapters(files, tmp_path):
     after = peft.PeftModel.from_pretrained(base, tmp_path)(input_ids=ids, labels=ids).loss.item()
     assert metrics(tmp_path, "eval_loss") == pytest.approx([after], abs=1e-4)
     assert after < before - 1e-3
+
+
+def test_lora_trains_a_mixture_of_experts(files, tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    config = MixtralConfig(vocab_size=301, num_local_experts=3, **sizes, **heads)
+    AutoModelForCausalLM.from_config(config).save_pretrained(files / "experts")
+    AutoTokenizer.from_pretrained(files / "model").save_pretrained(files / "experts")
+    flags = ["--steps", 4, "--lora", 2, "--eval-fraction", 0.05]
+    assert train_here(files, tmp_path, *flags, model="experts") == 0
+    base = AutoModelForCausalLM.from_pretrained(files / "experts")
+    ids = torch.cat([batch["input_ids"] for batch in batches_of(tmp_path).held_out(32)])
+    before = base(ids, labels=ids).loss.item()
+    after = peft.PeftModel.from_pretrained(base, tmp_path)(input_ids=ids, labels=ids).loss.item()
+    assert metrics(tmp_path, "eval_loss") == pytest.approx([after], abs=1e-5)
+    assert after < before - 1e-4
 
 
 def test_a_finished_run_with_a_checkpoint_can_go_further(files, tmp_path, unbroken):

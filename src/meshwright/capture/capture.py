@@ -14,7 +14,7 @@ from meshwright import _torch
 from meshwright.capture.failures import PLAN_BY_HAND, RUN_EAGERLY, explained, stops_capture
 from meshwright.capture.ir import Graph, ModuleCall, Node, Role, Source, Value
 from meshwright.capture.outputs import Key, collect_kept, collect_outputs, empty_out
-from meshwright.capture.recorder import Recorder, active_recorder
+from meshwright.capture.recorder import CAPTURE_SEED, Recorder, active_recorder, noticing_reads
 from meshwright.capture.sizes import Domain
 from meshwright.capture.state.effects import Effects
 from meshwright.capture.state.journal import Journal
@@ -31,7 +31,6 @@ Function = Callable[[nn.Module, Any], Any]
 Part = Callable[[Any], tuple[Any, float]]
 """Takes one microbatch out of the batch, and gives its weight in the loss."""
 
-_CAPTURE_SEED = 0x6D657368
 _SHARDED_FIELDS = ("_spec", "_local", "_memory")
 
 
@@ -96,7 +95,7 @@ def capture(
         return made
 
     stand_ins = {key: stand_in(*key, tensor) for key, tensor in tensors.items()}
-    attributes = {key: [*map(id, vars(tensor).values())] for key, tensor in stand_ins.items()}
+    settings = {key: _settings(tensor) for key, tensor in stand_ins.items()}
     journal = Journal(StandIns([(tensors[key], stand_ins[key]) for key in tensors], purpose))
     observer = _ModuleTracker(model, recorder)
     tracer = recorder.tracer = Tracer(journal, observer)
@@ -133,8 +132,11 @@ def capture(
         kept = []
         if purpose is not Purpose.PLAN:
             for key, tensor in stand_ins.items():
-                if [*map(id, vars(tensor).values())] != attributes[key]:
-                    raise CaptureError(f"it sets an attribute on the tensor {key[1]}")
+                if _settings(tensor) != settings[key]:
+                    raise CaptureError(
+                        f"it sets requires_grad, a hook or an attribute on the tensor {key[1]}: "
+                        "do that between steps"
+                    )
             kept = collect_kept(recorder, journal, effects, model)
         constants = list(recorder.constants)
         recorder.constants.clear()
@@ -152,6 +154,11 @@ def capture(
     tensors |= {(Source.EXTERNAL, index): recorder.externals[index] for index in externals}
     constants = [index for index in constants if index in externals]
     return Captured(graph, results, tensors, constants, effects, kept, recorder.lines)
+
+
+def _settings(tensor: Tensor) -> Any:
+    """What a step can change on a stand-in, where it would be lost."""
+    return [*map(id, vars(tensor).values())], tensor.requires_grad, _torch.gradient_hooks(tensor)
 
 
 def _placeholder(path: Any, leaf: Any) -> Any:
@@ -219,15 +226,15 @@ def _recording(recorder: Recorder) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.callback(active_recorder.reset, token)
         stack.enter_context(torch.random.fork_rng([]))
-        torch.default_generator.manual_seed(_CAPTURE_SEED)
+        torch.default_generator.manual_seed(CAPTURE_SEED)
         if recorder.fake_mode:
             stack.enter_context(_torch.claiming_to_compile())
             stack.enter_context(_torch.quiet_fakes())
             stack.enter_context(recorder.fake_mode)
+            stack.enter_context(noticing_reads())
         with recorder:
             yield
-        if recorder.fake_mode and torch.default_generator.initial_seed() != _CAPTURE_SEED:
-            raise CaptureError("it sets PyTorch's seed")
+        recorder.check_seed()
 
 
 class _UndoWrites(_torch.DispatchMode):

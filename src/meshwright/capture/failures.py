@@ -22,8 +22,9 @@ def _cause(error: BaseException) -> str | None:
         return "what it does depends on the values in a tensor"
     if isinstance(error, CaptureError):
         return str(error)
-    is_about_fakes = isinstance(error, RuntimeError | AssertionError) and (
-        "subclass" in str(error) or "FakeTensor" in str(error)
+    signs = ("subclass", "FakeTensor", "not allocated yet", 'storage of a tensor on device "meta"')
+    is_about_fakes = isinstance(error, RuntimeError | AssertionError) and any(
+        sign in str(error) for sign in signs
     )
     return "it reads the values in a tensor" if is_about_fakes else None
 

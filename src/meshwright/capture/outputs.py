@@ -42,6 +42,10 @@ def collect_outputs(
             graph.outputs[Sink.BUFFER, name] = after
         if source is Source.PARAMETER and (grad := stand_ins[source, name].grad) is not None:
             graph.outputs[Sink.GRADIENT, name] = recorder.value_of(grad)
+    for array in journal.changed_arrays():
+        span = range(array.ctypes.data, array.ctypes.data + array.nbytes)
+        if any(type(each) is Tensor and each.data_ptr() in span for each in recorder.externals):
+            raise CaptureError("it changes an array whose memory a tensor shares")
     if not all(map(journal.draws_undisturbed, recorder.generators)):
         raise CaptureError("it draws from a generator, and then sets or reads its state")
 
@@ -73,6 +77,8 @@ def collect_kept(
     graph, kept = recorder.graph, list[tuple[Key, Tensor]]()
     buffers = set(map(id, model.buffers()))
     for tensor in effects.find_kept():
+        if tensor.retains_grad:
+            raise CaptureError("it keeps a tensor for its .grad: keep that from a register_hook")
         value, root = recorder.value_of(tensor), _root(recorder.alias_of(tensor))
         is_large = value in recorder.derived and value.numel > _LARGEST_PLAIN
         sink = Sink.RESULT if is_large and id(tensor) not in buffers else Sink.KEPT

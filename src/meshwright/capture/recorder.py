@@ -5,7 +5,9 @@ from __future__ import annotations
 import bisect
 from collections.abc import Sequence
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -14,6 +16,7 @@ from meshwright import _torch
 from meshwright.capture.aliasing import Alias, functional_twin
 from meshwright.capture.ir import Graph, Node, Role, Source, Value
 from meshwright.capture.state.places import CUT_OFF, Line
+from meshwright.capture.state.stand_ins import Purpose
 from meshwright.capture.state.tracer import Tracer
 from meshwright.errors import CaptureError
 from meshwright.rules.attention import check_dropout
@@ -22,6 +25,7 @@ from meshwright.rules.table import rewrite_for
 
 aten = torch.ops.aten
 active_recorder: ContextVar[Recorder | None] = ContextVar("active_recorder", default=None)
+CAPTURE_SEED = 0x6D657368
 
 _IDENTITIES = {aten.detach.default, aten.alias.default, aten.clone.default, aten.lift_fresh.default}
 _IDENTITIES |= {aten.lift_fresh_copy.default}
@@ -36,6 +40,28 @@ def _protect_real_tensors(target: Tensor, value: Tensor) -> None:
 
 
 _torch.before_data_assignment(_protect_real_tensors)
+
+
+def noticing_reads() -> Any:
+    """`torch.tensor([tensor])` and `str(tensor)` read values where no dispatch mode sees it."""
+
+    def noticing(method: Any, is_text: bool) -> Any:
+        def read(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+            recorder = active_recorder.get()
+            if recorder and (tracer := recorder.tracer) and not tracer.is_paused:
+                # transformers spells out the message of a check before it knows the outcome.
+                is_unseen = "transformers" in Path(tracer.line[0]).parts
+                is_unseen |= tracer.journal.stand_ins.purpose is Purpose.PLAN
+                if is_text and isinstance(tensor, _torch.FakeTensor) and not is_unseen:
+                    raise CaptureError("it prints the values in a tensor")
+                tracer.journal.note_method(tensor, "tolist")
+            return method(tensor, *args, **kwargs)
+
+        return read
+
+    texts, numbers = ("__repr__", "__format__"), ("__float__", "__index__", "__complex__")
+    methods = {name: noticing(getattr(Tensor, name), name in texts) for name in texts + numbers}
+    return mock.patch.multiple(Tensor, **methods)
 
 
 class Recorder(_torch.DispatchMode):
@@ -65,7 +91,7 @@ class Recorder(_torch.DispatchMode):
         self._numbers: list[int] = []
         self._origins: list[tuple[int, str]] = []
         self._serving = (0, "")
-        self._draws: dict[int, list[Value]] = {}
+        self._draws: dict[int, tuple[str, list[Value]]] = {}
         self.grad_candidates: list[Tensor] = []
 
     def add_input(self, source: Source, key: Any, tensor: Tensor, derived: bool) -> Value:
@@ -97,6 +123,10 @@ class Recorder(_torch.DispatchMode):
         for held in (self._aliases, self._storages, self._fakes, self.grad_candidates):
             held.clear()
         return order
+
+    def check_seed(self) -> None:
+        if self.fake_mode and torch.default_generator.initial_seed() != CAPTURE_SEED:
+            raise CaptureError("it sets PyTorch's seed: draw from a torch.Generator instead")
 
     def start_backward(self) -> None:
         self.role, self._serving = Role.BACKWARD, (self.position - 1, "")
@@ -287,8 +317,13 @@ class Recorder(_torch.DispatchMode):
             # Checkpointing rewinds the generator to repeat a draw: its state names the draw.
             with _torch.outside_tracing():
                 token = int(torch.randint(2**62, (), device="cpu"))
-            if self._draws.setdefault(token, node.made) is not node.made:
-                return self._draws[token]
+            self.check_seed()  # `fork_rng` would hide a new one by the end of the step
+            form = f"{op} {map_leaves(Value, lambda value: value.shape, args, kwargs)}"
+            first_form, made = self._draws.setdefault(token, (form, node.made))
+            if first_form != form:
+                raise CaptureError("it rewinds PyTorch's generator, and then draws something else")
+            if made is not node.made:
+                return made
         if is_derived:
             self.derived.update(node.made)
         self.graph.nodes.append(node)

@@ -82,6 +82,14 @@ class ShardedTensor(Tensor):
             else format(repr(self), specification)
         )
 
+    def __float__(self) -> float:
+        with _torch.with_python_dispatch():
+            return super().__float__()
+
+    def __index__(self) -> int:
+        with _torch.with_python_dispatch():
+            return super().__index__()
+
     def tolist(self) -> Any:
         return plain(self).tolist()
 

@@ -35,7 +35,12 @@ def look_up(journal: Journal, holder: Any, name: str, reads: bool = True) -> Fou
     kind: Any = type(holder)
     is_old = journal.is_old(holder)
     if kind_of(holder) is ObjectKind.CONSTANT:
+        if kind.__module__.startswith("meshwright.train") and name in vars(kind):
+            journal.make_volatile(f"it reads {kind.__name__}.{name}")
         return Found([], False)
+    if kind is types.MethodType and not hasattr(kind, name):
+        journal.use(holder)
+        return look_up(journal, holder.__func__, name, reads)
     if is_old and not is_native(kind):
         journal.place((id(holder), type), places.class_of, holder)
     inherited = _in_classes(journal, kind, name)
@@ -57,10 +62,13 @@ def look_up(journal: Journal, holder: Any, name: str, reads: bool = True) -> Fou
             return Found([value, *inherited], not _intercepts(kind))
     if name == "__dict__" and not isinstance(holder, type):
         return Found([_dict_of(journal, holder, is_old)], True)
-    if isinstance(first, (*_C_METHODS, types.MemberDescriptorType)):
-        journal.note_method(holder, name)
-        return Found([holder], False)
-    if inherited and kind_of(holder) in (ObjectKind.TENSOR, ObjectKind.OPAQUE):
+    # C code may give the value, as for a named tuple's field or through a proxy.
+    is_in_c = isinstance(first, (*_C_METHODS, types.MemberDescriptorType))
+    if is_in_c or kind_of(holder) not in (
+        ObjectKind.INSTANCE,
+        ObjectKind.CLASS,
+        ObjectKind.FUNCTION,
+    ):
         journal.note_method(holder, name)
         return Found([*inherited, holder], False)
     return Found(inherited, bool(inherited) and not _is_descriptor(first) and not _intercepts(kind))

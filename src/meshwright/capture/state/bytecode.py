@@ -104,12 +104,11 @@ def _tokens(code: CodeType) -> Iterator[_Token]:
             scope = Scope.GLOBAL if re.search("GLOBAL|NAME", name) else Scope.LOCAL
             if letter in ("v", "w") and scope is Scope.LOCAL and value in code.co_freevars:
                 scope = Scope.CELL
-            if (
-                letter == "v"
-                and scope is Scope.GLOBAL
-                and value in ("getattr", "hasattr", "setattr")
-            ):
-                letter = "g"
+            if name == "LOAD_GLOBAL" and value in ("getattr", "hasattr", "setattr"):
+                letter = "g" if "NULL" in instruction.argrepr else letter  # about to be called
+            if letter == "c" and type(value) is str:  # `format` would read these attributes
+                for field in re.findall(r"\.(\w+)(?=[\w.]*[}:!])", value) if "{" in value else ():
+                    yield from (_Token(" ", None, line), _Token("a", field, line))
             if letter:
                 yield _Token(letter, value, line, scope)
 

@@ -76,7 +76,7 @@ class Effects:
     def prepare_replay(self, kept: list[Tensor]) -> None:
         """`kept` are those of them that the program is going to compute."""
         journal = self._journal
-        numbers = {id(tensor): _Kept(number) for number, tensor in enumerate(kept)}
+        numbers: dict[int, Any] = {id(tensor): _Kept(number) for number, tensor in enumerate(kept)}
         for place, now in self._changed if self.volatile is None else ():
             try:
                 if place.put is None:
@@ -125,15 +125,17 @@ def _differs(place: Place, now: Any, *other: Any) -> bool:
     return (now != before) if place.is_read else repr(now) != repr(before)
 
 
-def _template(journal: Journal, value: Any, numbers: dict[int, _Kept]) -> Any:
+def _template(journal: Journal, value: Any, numbers: dict[int, _Kept | None]) -> Any:
     """Raises TypeError for what cannot be made again without running Python."""
     kind = type(value)
-    if id(value) in numbers:
+    if numbers.get(id(value)):
         return numbers[id(value)]
     if kind in (*SCALARS, torch.Size, object) or (journal.is_old(value) and kind is not tuple):
         return value
-    if kind not in (tuple, list, dict, set):
+    if kind not in (tuple, list, dict, set) or id(value) in numbers:
         raise TypeError
+    if kind is not tuple:
+        numbers[id(value)] = None  # held in two places, it would be made twice
     items = value.items() if kind is dict else value
     return _New(kind, [_template(journal, each, numbers) for each in items])
 

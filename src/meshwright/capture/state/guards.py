@@ -84,6 +84,8 @@ class Guards:
             return before == now
         if id(before) not in self._movable or self._movable[id(before)] != metadata(now):
             return False
+        if any(name[0] != "_" for name in (*vars(before), *vars(now))):  # the user's attributes
+            return False
         is_taken = id(now) in self._tensors or any(now is other for other in rebound.values())
         rebound[id(before)] = now
         return not is_taken

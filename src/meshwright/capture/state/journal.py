@@ -25,6 +25,7 @@ from meshwright.capture.state.native import (
     is_native,
     is_pure,
     kind_of,
+    native_base,
 )
 from meshwright.capture.state.places import ABSENT, Holds, Line, Place
 from meshwright.capture.state.stand_ins import Purpose, StandIns
@@ -147,19 +148,26 @@ class Journal:
             if name in _READS_VALUES:
                 self.reads_values = True
                 self.make_volatile("it reads the values in a tensor")
+            elif name == "grad" and self.stand_ins.of(receiver) is receiver:
+                self.make_volatile("it reads the gradient of a tensor from outside the model")
+        elif name == "__subclasses__":
+            self.make_volatile("it lists subclasses")
 
     def _open(self, value: Any, kind: ObjectKind) -> list[Any]:
         """Note the places of an old object, and return what it holds."""
         if kind is ObjectKind.CLASS:
-            if is_native(value) and not is_pure(value):
+            if not is_pure(native_base(value)):
                 self.make_volatile(f"it uses {value.__name__}")
             owners = [owner for owner, is_sealed in classes_of(value) if not is_sealed]
             return [each for owner in owners for each in self.open_many(owner, places.operators)]
         elif isinstance(value, types.SimpleNamespace):  # C prints and compares all that it holds
             return self.open_many(vars(value), places.contents)
         elif kind is ObjectKind.FUNCTION:
+            if value is torch.initial_seed:  # a capture has a seed of its own
+                raise CaptureError("it reads PyTorch's seed")
             self.functions.setdefault(value.__code__, []).append(value)
-            return [self.member(value, field) for field in _FUNCTION_FIELDS]
+            inner = [self.item(vars(value), "__wrapped__")] if "__wrapped__" in vars(value) else []
+            return [*inner, *(self.member(value, field) for field in _FUNCTION_FIELDS)]
         elif kind is ObjectKind.CONTAINER:
             return self.open_many(value, places.contents)
         elif kind is ObjectKind.CACHE:
@@ -212,6 +220,10 @@ class Journal:
         old = (each for each in self.old.values() if isinstance(each, torch.Generator))
         is_old = identity in map(_torch.generator_identity, old)
         return is_old and identity not in self.steered_generators
+
+    def changed_arrays(self) -> list[Any]:
+        found = ((value, self.places.get((key, places.array))) for key, value in self.old.items())
+        return [a for a, at in found if at and at.holds is Holds.DATA and at.get() != at.before]
 
     def member(self, holder: Any, descriptor: Any, reads: bool = True) -> Any:
         return self.place((id(holder), descriptor), places.member, holder, descriptor, reads=reads)

@@ -31,7 +31,12 @@ _PURE = """
     pybind11_builtins
 """
 _PURE_MODULES = frozenset(_PURE.split())
-_IMPURE = "print input open breakpoint fromfile from_file start_new_thread start_joinable_thread"
+_IMPURE = """
+    print input open breakpoint fromfile from_file start_new_thread start_joinable_thread
+    getattr hasattr setattr
+"""
+"""The last three only where they are passed on, as to `reduce`: the tracer follows their calls."""
+_MUTATORS = ("__next__", "__setitem__", "update", "acquire")
 _IMPURE_NAMES = frozenset(_IMPURE.split())
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
@@ -72,13 +77,10 @@ _KINDS: dict[ObjectKind, tuple[Any, ...]] = {
     ObjectKind.CONTEXT_VARIABLE: (ContextVar,),
     ObjectKind.ARRAY: (numpy.ndarray,),
     ObjectKind.BUFFER: (bytearray, memoryview, array.array, mmap.mmap),
-    ObjectKind.INSTANCE: (types.ModuleType, types.SimpleNamespace, threading.local),
+    ObjectKind.INSTANCE: (types.ModuleType, types.SimpleNamespace, threading.local, BaseException),
     ObjectKind.OPAQUE: (
-        torch.Generator,
-        types.CellType,
-        *weakref.ProxyTypes,
-        attrgetter,
-        methodcaller,
+        *(torch.Generator, torch.ScriptMethod, types.CellType, *weakref.ProxyTypes),
+        *(attrgetter, methodcaller),
     ),
 }
 
@@ -91,7 +93,7 @@ def is_native(kind: type) -> bool:
 @functools.lru_cache(maxsize=8192)
 def classes_of(kind: Any) -> list[tuple[type, bool]]:
     """Each with whether it is taken never to change. PyTorch keeps counters in some of its own."""
-    is_torchs = lambda name: name.startswith(("torch.", "sympy")) and name[:9] != "torch.nn."
+    is_torchs = lambda name: f"{name}.".startswith(("torch.", "sympy")) and name[:9] != "torch.nn."
     return [(each, is_native(each) or is_torchs(each.__module__)) for each in kind.__mro__]
 
 
@@ -107,10 +109,14 @@ def _kind_of_instances(kind: type) -> ObjectKind:
             return found
     if is_machinery(kind.__module__) or kind in (torch.SymInt, torch.SymFloat, torch.SymBool):
         return ObjectKind.CONSTANT
-    base = next(filter(is_native, kind.__mro__))
-    if not is_pure(base) or hasattr(base, "__next__"):
+    base = native_base(kind)
+    if not is_pure(base) or any(hasattr(base, name) for name in _MUTATORS):
         return ObjectKind.OPAQUE
     return ObjectKind.CONSTANT if base is kind else ObjectKind.INSTANCE
+
+
+def native_base(kind: type) -> type:
+    return next(filter(is_native, kind.__mro__))
 
 
 def is_pure(function: Any) -> bool:

@@ -7,7 +7,7 @@ import gc
 import random
 from collections import OrderedDict, deque
 from collections.abc import Callable
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
@@ -106,7 +106,10 @@ def cell(holder: CellType) -> Place:
 
 
 def context_variable(variable: ContextVar[Any]) -> Place:
-    return Place(partial(variable.get, ABSENT), lambda new: new is ABSENT or variable.set(new))
+    default = ABSENT
+    with contextlib.suppress(LookupError):
+        default = Context().run(variable.get)
+    return Place(partial(variable.get, default), lambda new: new is ABSENT or variable.set(new))
 
 
 def _base(container: Any) -> Any:

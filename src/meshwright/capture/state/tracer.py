@@ -53,7 +53,8 @@ class Tracer:
         self.stack: list[_Frame] = []
         self.nested_code: set[CodeType] = set()
         """Of the functions that the step may itself have made."""
-        self._is_paused = False
+        self.is_paused = False
+        self.stores = 0
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
@@ -68,24 +69,24 @@ class Tracer:
 
     def untraced(self, function: Callable[..., Any], *args: Any) -> Any:
         tracer: object = sys.gettrace()
-        if self._is_paused or tracer is not self:
+        if self.is_paused or tracer is not self:
             return function(*args)
-        self._is_paused = True
+        self.is_paused = True
         # Python 3.11 runs all code slowly while tracing. Later ones are slow to switch it.
         sys.settrace(None) if sys.version_info < (3, 12) else None
         try:
             return function(*args)
         finally:
-            self._is_paused = False
+            self.is_paused = False
             sys.settrace(self) if sys.version_info < (3, 12) else None
 
     def __call__(self, frame: FrameType, event: str, arg: Any) -> Any:
-        if self._is_paused:
+        if self.is_paused:
             return None
         module, caller = frame.f_globals.get("__name__") or "", self.stack and self.stack[-1]
         package = module.partition(".")[0]
         if module.endswith("importlib._bootstrap") or module == "_frozen_importlib":
-            self._is_paused, frame.f_trace_lines = True, False
+            self.is_paused, frame.f_trace_lines = True, False
             return self._importing
         if package == "torch":
             reach = _Reach(_torch.python_reach(module, frame.f_code))
@@ -107,7 +108,7 @@ class Tracer:
     def _importing(self, frame: FrameType, event: str, arg: Any) -> Any:
         """What a module does when it is first imported belongs to no step."""
         if event == "return":
-            self._is_paused = False
+            self.is_paused = False
             if self.stack:
                 self.stack[-1].hold([arg])
                 self.stack[-1].follow_line()
@@ -121,6 +122,7 @@ class _Frame:
         self.tracer, self.journal, self.frame, self.reach = tracer, tracer.journal, frame, reach
         self._callers_line, code = line, frame.f_code
         self._chains = chains_by_line(code, code.co_firstlineno)
+        self._stores = tracer.stores
         self._waiting: list[Any] = []
         self._held: dict[int, Any] = {}
         self._names: set[tuple[Any, bool]] = set()
@@ -146,6 +148,8 @@ class _Frame:
             if self.tracer.stack:
                 self.journal.line = self.tracer.line
                 self.tracer.stack[-1].hold([arg])
+                if self.tracer.stores != self._stores:  # the rest of the line may lead elsewhere
+                    self.tracer.stack[-1].follow_line()
             return None
         return self
 
@@ -154,6 +158,7 @@ class _Frame:
             self.journal.line, variables = self.line, self.frame.f_locals
             for chain in chains:
                 self._follow(chain, variables)
+                self.tracer.stores += chain.stores and self._callers_line is None
             self.frame.f_locals  # noqa: B018  (or Python would put a cell's old value back)
 
     def _follow(self, chain: Chain, variables: dict[str, Any]) -> None:
