@@ -1,15 +1,20 @@
 """Compile a model for any rank of any mesh, in this process and with no ranks."""
 
+import difflib
+
 import torch
 
 import meshwright as mw
-from meshwright.capture.batches import default_loss, row_tensors
+from meshwright.capture.batches import default_loss
 from meshwright.capture.capture import capture
-from meshwright.capture.ir import Builtin, Source
+from meshwright.capture.ir import Builtin
 from meshwright.capture.printer import op_label
-from meshwright.compiler.driver import Setup, partition_step, program_for
+from meshwright.capture.sketch import sketch
+from meshwright.compiler.driver import RANK_PASSES, STEP_PASSES, compile_step
+from meshwright.compiler.pipeline.timing import time_step
+from meshwright.compiler.pipeline.unroll import unroll
 from meshwright.layout.mesh import Grid
-from meshwright.placement.arrange import arrange, recomputed_modules, sketch
+from meshwright.placement.arrange import arrange, step_setup
 from oracle import world_of
 
 CPU = torch.device("cpu")
@@ -17,29 +22,69 @@ CPU = torch.device("cpu")
 
 def arranged(model, batch, axes, plan=None, loss_fn=None):
     grid = Grid.of(mw.Mesh(**axes), world_of(axes))
-    return grid, arrange(model, grid, plan or mw.Plan(), sketch(model, batch, loss_fn, CPU), batch)
+    graph = sketch(model, batch, loss_fn, CPU) if {"tp", "pp"} & set(axes) else None
+    return grid, arrange(model, grid, plan or mw.Plan(), graph, batch)
 
 
 def captured(model, batch, loss_fn=default_loss):
     return capture(model, loss_fn, batch, CPU, backward=True).graph
 
 
-def compiled(model, batch, axes, plan=None, loss_fn=default_loss, pipeline_rank=0):
+def setup_for(model, batch, axes=None, plan=None, loss_fn=default_loss):
     plan = plan or mw.Plan()
-    grid, arrangement = arranged(model, batch, axes, plan, loss_fn)
-    layouts = {(Source.PARAMETER, name): layout for name, layout in arrangement.layouts.items()}
-    setup = Setup(
-        grid,
-        arrangement.stages,
-        layouts,
-        row_tensors(batch),
-        plan.microbatches,
-        plan.zero,
-        recomputed_modules(model, plan),
-    )
-    step = partition_step(captured(model, batch, loss_fn), setup)
-    return program_for(step, pipeline_rank, ["measure_norm", "step_optimizer"])
+    grid, arrangement = arranged(model, batch, axes or {"dp": 1}, plan, loss_fn)
+    return step_setup(model, grid, plan, arrangement.stages, arrangement.layouts, batch)
+
+
+def compiled(model, batch, axes, plan=None, loss_fn=default_loss, pipeline_rank=0):
+    setup = setup_for(model, batch, axes, plan, loss_fn)
+    return compile_step(captured(model, batch, loss_fn), setup).program(pipeline_rank)
 
 
 def collectives(program, label=""):
     return [n for n in program.nodes if n.op is Builtin.START and op_label(n).startswith(label)]
+
+
+def listing(graph, names):
+    """A line for each node. `names` keeps a value's name the same from pass to pass."""
+    for (source, key), value in graph.inputs.items():
+        names[value] = key if isinstance(key, str) else f"{source.value}{key}"
+
+    def listed(values):
+        number = lambda: sum(name.startswith("%") for name in names.values())
+        return ", ".join(names.setdefault(value, f"%{number()}") for value in values)
+
+    def line(node):
+        label = op_label(node).removeprefix("_scaled_dot_product_")
+        call = f"{label}({listed(node.operands)})"
+        layout = next((v.layout for v in node.made if v.layout and not v.layout.is_replicated), "")
+        stage = f" stage {node.stage}" * bool(node.stage)
+        text = f"{listed(node.made)} = {call}" if node.made else call
+        return f"{node.role.value[0].upper()}{stage}  {text:36} {layout}".rstrip()
+
+    return [line(node) for node in graph.nodes]
+
+
+def pass_by_pass(model, batch, axes, plan=None, loss_fn=default_loss, pipeline_rank=0):
+    """By the name of each pass, in order, the listing of the graph that it leaves."""
+    graph, setup = captured(model, batch, loss_fn), setup_for(model, batch, axes, plan, loss_fn)
+    names = {}
+    listings = {"capture": listing(graph, names)}
+    for run in STEP_PASSES:
+        run(graph, setup)
+        listings[run.__name__] = listing(graph, names)
+    program, names = unroll(graph, setup, time_step(graph, setup), pipeline_rank), {}
+    listings["unroll"] = listing(program, names)
+    for run in RANK_PASSES:
+        run(program, setup)
+        listings[run.__name__] = listing(program, names)
+    return listings
+
+
+def shown(listings, name):
+    """What a pass changed; or the whole graph, where that is new."""
+    if name in ("capture", "propagate", "unroll"):
+        return "\n".join(listings[name]) + "\n"
+    before = [*listings.values()][[*listings].index(name) - 1]
+    lines = difflib.unified_diff(before, listings[name], n=0, lineterm="")
+    return "".join(f"{line[0]} {line[1:]}\n" for line in [*lines][2:] if line[0] != "@")

@@ -15,7 +15,7 @@ from torch import nn
 import meshwright as mw
 import zoo
 from meshwright.capture.state import guards
-from meshwright.train.static import programs, steps
+from meshwright.train.static import capturer, programs
 from oracle import Setting, check_script, sgd, short_id, whole
 
 BATCHES = list(torch.randn(7, 5, 4, generator=torch.Generator().manual_seed(0)))
@@ -308,7 +308,7 @@ def reparametrized(setting, how):
         nn.utils.parametrizations.spectral_norm(model[2])
     else:
         model[4] = Recurrent(7, 3)
-    with mock.patch.object(steps, "capture", wraps=steps.capture) as capture:
+    with mock.patch.object(capturer, "capture", wraps=capturer.capture) as capture:
         history = trained(setting, model, squared)
     assert capture.call_count <= 2
     return history
@@ -326,7 +326,7 @@ def adapted_experts(setting):
     config = peft.LoraConfig(r=2, target_modules=["q_proj"], target_parameters=names)
     config.init_lora_weights = False
     model = peft.get_peft_model(zoo.build("mixtral"), config)
-    with mock.patch.object(steps, "capture", wraps=steps.capture) as capture:
+    with mock.patch.object(capturer, "capture", wraps=capturer.capture) as capture:
         history = trained(setting, model, None, batches=[zoo.batch("mixtral", n) for n in range(4)])
     assert capture.call_count <= 2
     return history

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import zoo
-from compiling import captured
+from compiling import captured, setup_for
 from meshwright.compiler.rewrites.causal import find_causal_attention
 from oracle import check_model, check_zoo
 
@@ -63,7 +63,7 @@ def batch(length):
 def masked(graph):
     attention = [node for node in graph.nodes if "attention" in node.name]
     assert all(node.kwargs["attn_mask"] for node in attention)
-    find_causal_attention(graph)
+    find_causal_attention(graph, setup_for(nn.Linear(1, 1), torch.ones(1)))
     return [node.kwargs["attn_mask"] is not None for node in attention]
 
 

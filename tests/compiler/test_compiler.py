@@ -1,4 +1,4 @@
-"""The passes, one by one, and the program that they leave."""
+"""The programs that the passes leave."""
 
 import pytest
 import torch
@@ -6,94 +6,22 @@ from torch import nn
 
 import meshwright as mw
 import zoo
-from compiling import captured, collectives, compiled
+from compiling import collectives, compiled
 from meshwright.capture.ir import Builtin, Role
 from meshwright.capture.printer import format_graph
-from meshwright.capture.verifier import verify_graph
-from meshwright.compiler.rewrites.recompute import recompute
-from meshwright.compiler.rewrites.simplify import simplify
 from meshwright.layout.placement import REPLICATE
 from oracle import assert_same, check_zoo, parallel_run, plain_run
-
-
-def names(graph, role=None):
-    return [node.name for node in graph.nodes if role in (None, node.role)]
 
 
 def total(model, batch):
     return model(batch).sum()
 
 
-def test_backward_nodes_belong_to_the_module_that_they_differentiate():
-    model = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2))
-    graph = captured(model, torch.randn(5, 3), total)
-    backward = [(node.module, node.name) for node in graph.nodes if node.role is Role.BACKWARD]
-    assert ("1", "tanh_backward") in backward
-    assert [module for module, name in backward if name == "mm"] == ["2", "2", "0"]
-
-
-@pytest.mark.parametrize("field", ["role", "module", "stage"])
-def test_the_verifier_refuses_an_unset_field(field):
-    graph = captured(nn.Linear(3, 4), torch.randn(5, 3), total)
-    verify_graph(graph, "capture")
-    setattr(graph.nodes[1], field, None)
-    with pytest.raises(mw.MeshwrightError, match=f"after a pass, the node .* has no {field}"):
-        verify_graph(graph, "a pass")
-
-
-def test_the_verifier_looks_inside_nested_graphs():
-    graph = captured(nn.Linear(3, 4), torch.randn(5, 3), total)
-    inner = graph.nodes[0]
-    graph.nodes[0] = inner.serving(Builtin.REGION, inner.operands, inner.made, body=[inner])
-    verify_graph(graph, "nesting")
-    inner.role = None
-    with pytest.raises(mw.MeshwrightError, match="has no role"):
-        verify_graph(graph, "nesting")
-
-
-def test_the_verifier_refuses_a_use_before_its_value():
-    graph = captured(nn.Linear(3, 4), torch.randn(5, 3), total)
-    graph.nodes.reverse()
-    with pytest.raises(mw.MeshwrightError, match="before it exists"):
-        verify_graph(graph, "a pass")
-
-
-def test_simplify_drops_idle_views_and_repeats():
-    def loss(model, x):
-        y = model(x.t().t().view(15).view(5, 3))
-        return (y.sin() + y.sin()).sum()
-
-    graph = captured(nn.Linear(3, 4, bias=False), torch.randn(5, 3), loss)
-    assert names(graph, Role.FORWARD) == [
-        "t",
-        "t",
-        "view",
-        "view",
-        "t",
-        "mm",
-        "sin",
-        "sin",
-        "add",
-        "sum",
-    ]
-    simplify(graph)
-    assert names(graph, Role.FORWARD) == ["t", "mm", "sin", "add", "sum"]
-
-
-def test_recompute_repeats_ops_but_not_random_draws():
-    block = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Dropout(0.5), nn.Linear(4, 2))
-    graph = captured(nn.Sequential(block), torch.randn(5, 3), total)
-    assert "tanh" not in names(graph, Role.BACKWARD)
-    recompute(graph, {"0"})
-    assert {"tanh", "uniform"} <= set(names(graph, Role.BACKWARD))
-    assert names(graph).count("randint") == 1
-
-
 def test_inserted_nodes_take_the_role_of_what_they_serve():
     program = compiled(zoo.build("llama"), zoo.batch("llama"), {"dp": 2, "tp": 2})
     roles = [list(Role).index(node.role) for node in program.nodes if node.op is not Builtin.WAIT]
     assert roles == sorted(roles)
-    assert set(roles) == {0, 1, 2}
+    assert set(roles) == {0, 1}
     assert {node.role for node in program.nodes if node.name == "amax"} == {Role.FORWARD}
 
 
@@ -133,13 +61,13 @@ def test_masks_are_built_for_a_ranks_own_rows_only():
 
 
 def test_the_program_prints_op_role_module_layout_and_bytes():
-    text = format_graph(compiled(zoo.build("llama"), zoo.batch("llama"), {"tp": 2}), rank=0)
+    text = format_graph(compiled(zoo.build("llama"), zoo.batch("llama"), {"tp": 2}), 0, ["clip"])
     rows = [line.split() for line in text.splitlines()]
     assert rows[1][:5] == ["role", "stage", "module", "op", "layout"]
     reduction = next(row for row in rows if "all_reduce[tp]" in " ".join(row))
     assert (reduction[0], reduction[2], reduction[-1]) == ("forward", "model.embed_tokens", "4,480")
     assert "tp:partial-sum" in text
-    assert rows[-1][0] == "optimize"
+    assert rows[-1][::3] == ["optimize", "clip()"]
 
 
 class Sharing(nn.Module):
@@ -177,7 +105,7 @@ def test_inductor_compiles_like_layers_once():
         regions = [node for node in step.program.graph.nodes if node.op is Builtin.REGION]
         assert len(regions) == 2 * count
         assert all(inner.role is region.role for region in regions for inner in region.body)
-        return {region.detail.function for region in regions}
+        return {region.kernel.function for region in regions}
 
     assert compiled_functions(3) == compiled_functions(7)
 

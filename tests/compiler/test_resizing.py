@@ -9,7 +9,7 @@ from torch import nn
 
 import meshwright as mw
 import zoo
-from meshwright.train.static import resizing, steps
+from meshwright.train.static import capturer, resizing
 from oracle import Setting, assert_same, parallel_run, plain_run, short_id, world_of
 from ranks import run_ranks
 
@@ -17,7 +17,7 @@ LENGTHS = [9, 12, 7, 20, 11, 6, 23, 14, 10, 17, 8, 30, 13, 2, 21, 18]
 
 
 def counting_captures(name, batches, axes, plan):
-    with mock.patch.object(steps, "capture", wraps=steps.capture) as capture:
+    with mock.patch.object(capturer, "capture", wraps=capturer.capture) as capture:
         result, _ = parallel_run(zoo.build(name), batches, axes, plan)
     return result, capture.call_count
 

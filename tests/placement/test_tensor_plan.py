@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import zoo
 from compiling import arranged, collectives, compiled
-from meshwright.capture.ir import Role
+from meshwright.capture.ir import Role, Sink
 from meshwright.capture.printer import op_label
 from meshwright.compiler.pipeline.costs import flops
 from meshwright.layout.placement import REPLICATE
@@ -85,7 +85,7 @@ def test_names_and_architectures_play_no_part():
 def activation_collectives(name, layers, padded, **changes):
     model = zoo.build(name, num_hidden_layers=layers, **changes)
     program = compiled(model, zoo.batch(name, padded=padded), {"tp": 2})
-    gradients = set(next(node for node in program.nodes if node.role is Role.OPTIMIZE).operands)
+    gradients = set(program.sinks(Sink.GRADIENT).values())
     users = program.users()
     return Counter(
         (node.role, op_label(node))

@@ -100,7 +100,7 @@ def _run_network(
         model = nn.Sequential(ends[0], _TransformerLayer(width), _TransformerLayer(width), ends[1])
     tokens = torch.randint(12 * width, (rows, length), device=device)
     workload = Workload(model, tokens, _loss, None, device)
-    step = workload.partitioned(Choice().grid, Choice().plan(None))
+    step = workload.compiled(Choice().grid, Choice().plan(None))
     mark_parts(step, lambda node: 0)
     walk = walk_rank(step, 0, base, Meter())[0]
     inputs, outputs = list(walk.program.inputs.values()), list(walk.program.outputs.values())

@@ -10,7 +10,7 @@ from meshwright import limits
 from meshwright.autoplan.json_files import check_keys, read_object
 from meshwright.errors import PlanError
 from meshwright.layout.mesh import Mesh
-from meshwright.placement.arrange import AXES
+from meshwright.layout.roles import ROLES
 from meshwright.plan.plan import Plan
 
 FORMAT, VERSION = "meshwright-plan", 1
@@ -29,7 +29,7 @@ def read_plan(path: str | os.PathLike[str]) -> tuple[dict[str, int], Plan]:
         if not isinstance(fields.get(name), dict) or not fields[name]:
             raise PlanError(f'{path} needs a "{name}" object')
     axes, settings = fields["mesh"], fields["plan"]
-    check_keys(axes, AXES, f"the mesh in {path}")
+    check_keys(axes, ROLES, f"the mesh in {path}")
     check_keys(settings, json.loads(Plan().to_json()), f"the plan in {path}")
     for name, size in axes.items():
         if type(size) is not int or size < 1:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import inspect
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from meshwright.errors import MeshwrightError
+from meshwright.plan.parallelized import autocast
+from meshwright.plan.plan import Plan
 from meshwright.tensor.nested import tensors_of
 
 
@@ -52,6 +55,16 @@ def default_loss(model: nn.Module, batch: Any) -> Tensor:
             "the model's output has no scalar `loss`: put labels in the batch, or pass "
             "loss_fn(model, batch)"
         )
+    return loss
+
+
+def loss_function(loss_fn: Any, plan: Plan, device: torch.device) -> Callable[..., Tensor]:
+    """The user's or the default one, checked, and in the plan's precision."""
+
+    def loss(model: nn.Module, batch: Any) -> Tensor:
+        with autocast(plan, device):
+            return checked_loss((loss_fn or default_loss)(model, batch))
+
     return loss
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from meshwright import _torch
 from meshwright.capture.failures import PLAN_BY_HAND, RUN_EAGERLY, explained, stops_capture
@@ -47,9 +48,19 @@ class Captured:
     kept: list[tuple[Key, Tensor]]
     """Tensors that the step's Python has kept, still empty, and the outputs that fill them."""
     lines: dict[Node, Line]
+    is_unfused: bool = False
 
 
-def capture(
+def capture(*args: Any, unfused: bool = False, **options: Any) -> Captured:
+    """`_capture`. Where fused attention cannot draw our dropout masks, it is done `unfused`."""
+    if not unfused:
+        with contextlib.suppress(InexactError):
+            return _capture(*args, **options)
+    with sdpa_kernel(SDPBackend.MATH):
+        return replace(_capture(*args, **options), is_unfused=True)
+
+
+def _capture(
     model: nn.Module,
     function: Function,
     batch: Any,

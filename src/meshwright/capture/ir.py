@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ import torch
 
 from meshwright._torch import OpOverload, op_name
 from meshwright.layout.layout import Layout
+from meshwright.layout.reshard import ReshardStep
 from meshwright.rules.call import leaves, map_leaves
 from meshwright.rules.solver import Decision
 
@@ -20,11 +21,10 @@ from meshwright.rules.solver import Decision
 class Role(Enum):
     FORWARD = "forward"
     BACKWARD = "backward"
-    OPTIMIZE = "optimize"
 
 
 class Builtin(Enum):
-    """The ops that passes add. `Node.detail` says more."""
+    """The ops that passes add. The verifier says what each takes and makes."""
 
     RESHARD = "reshard"
     """One step of the reshard planner."""
@@ -39,8 +39,6 @@ class Builtin(Enum):
     START = "start"
     """Begin a bucket of like steps."""
     WAIT = "wait"
-    UPDATE = "update"
-    """A phase after backward: unscaling, the norm, clipping, the optimizer."""
     REGION = "region"
     """The nested graph `Node.body`, compiled as one."""
 
@@ -105,7 +103,12 @@ class Node:
     """When its op, or for a backward node the op that it differentiates, ran in forward."""
     microbatch: int | None = None
     decision: Decision | None = field(default=None, repr=False)
-    detail: Any = None
+    steps: tuple[ReshardStep, ...] = ()
+    """For a builtin that moves data, how each operand's layout changes."""
+    kernel: Callable[..., Any] | None = None
+    """What a FUSED node or a REGION calls."""
+    follows: Value | None = field(default=None, repr=False)
+    """The forward value like which its result must lie on the tensor axis."""
     body: list[Node] = field(default_factory=list, repr=False)
 
     def __post_init__(self) -> None:
@@ -134,6 +137,11 @@ class Node:
         self.operands = list(operands)
         self.args, self.kwargs = self._with(self.operands)
 
+    def become(self, op: Any, *args: Any) -> None:
+        """Compute the same results in another way."""
+        self.op, self.args, self.kwargs = op, args, {}
+        self.operands = list(leaves(Value, args, {}))
+
     def substitute(self, replacements: Mapping[Value, Value]) -> None:
         if any(operand in replacements for operand in self.operands):
             self.rewire([replacements.get(operand, operand) for operand in self.operands])
@@ -141,6 +149,10 @@ class Node:
     def _with(self, operands: Iterable[Value]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         remaining = iter(operands)
         return map_leaves(Value, lambda _: next(remaining), self.args, self.kwargs)
+
+    @property
+    def step(self) -> ReshardStep:
+        return self.steps[0]
 
     @property
     def name(self) -> str:
@@ -174,6 +186,23 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     outputs: dict[tuple[Sink, Any], Value] = field(default_factory=dict)
     calls: list[ModuleCall] = field(default_factory=list)
+    narrowed: dict[tuple[Sink, Any], torch.dtype] = field(default_factory=dict)
+    """Outputs that are summed in fp32, with the dtype that each has once it is complete."""
+    early: dict[Value, Layout] = field(default_factory=dict)
+    """Values that take another layout as soon as they are made."""
+
+    def copied(self) -> Graph:
+        twins: dict[Value, Value] = {value: value.twin() for value in self.inputs.values()}
+        nodes = []
+        for node in self.nodes:
+            nodes.append(node.copied([twins[operand] for operand in node.operands]))
+            twins.update(zip(node.made, nodes[-1].made, strict=True))
+        for twin in twins.values():
+            twin.like = twin.like and twins.get(twin.like)
+        inputs = {key: twins[value] for key, value in self.inputs.items()}
+        outputs = {key: twins[value] for key, value in self.outputs.items()}
+        calls = [c._replace(outputs=[twins.get(v, v) for v in c.outputs]) for c in self.calls]
+        return Graph(inputs, nodes, outputs, calls)
 
     def sources(self, kind: Source) -> dict[Any, Value]:
         return {key: value for (source, key), value in self.inputs.items() if source is kind}
@@ -198,11 +227,11 @@ class Graph:
                 reached.update(node.made)
         return reached
 
-    def prune(self) -> None:
-        """Drop the nodes that no output needs."""
+    def prune(self, effects: bool = True) -> None:
+        """Drop the nodes that no output needs. With `effects`, draws and checks stay."""
         needed, kept = set(self.outputs.values()), []
         for node in reversed(self.nodes):
-            if not needed.isdisjoint(node.made) or node.draws or _is_check(node):
+            if not needed.isdisjoint(node.made) or (effects and (node.draws or _is_check(node))):
                 needed.update(node.operands)
                 kept.append(node)
         self.nodes = kept[::-1]

@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from meshwright.capture.ir import Builtin, Graph, Node, Value
-from meshwright.layout.reshard import ReshardStep
 
 _HEADINGS = ("role", "stage", "module", "op", "layout", "bytes moved")
-
-
-def steps_of(node: Node) -> list[ReshardStep]:
-    """The communication that a node begins."""
-    return list(node.detail) if node.op in (Builtin.START, Builtin.SEND, Builtin.RECEIVE) else []
 
 
 def bytes_moved(node: Node, rank: int) -> int:
     """What the rank receives; for a send, what it sends."""
     total = 0
-    for step in steps_of(node):
+    for step in node.steps if node.op in (Builtin.START, Builtin.SEND, Builtin.RECEIVE) else ():
         peer = (
             step.target.grid.rank_at(step.source.grid.coordinate(rank))
             if node.op is Builtin.SEND
@@ -30,18 +24,17 @@ def bytes_moved(node: Node, rank: int) -> int:
 
 def op_label(node: Node) -> str:
     if node.op is Builtin.START:
-        step = node.detail[0]
+        step = node.step
         return step.move.value + (
             "" if step.axis is None else f"[{step.source.grid.names[step.axis]}]"
         )
-    if node.op is Builtin.FUSED:
-        return node.detail.__name__
-    if node.op is Builtin.UPDATE:
-        return node.detail[0]
-    return node.detail.move.value if node.op is Builtin.RESHARD else node.name
+    if node.op is Builtin.FUSED and node.kernel:
+        return node.kernel.__name__
+    return node.step.move.value if node.op is Builtin.RESHARD else node.name
 
 
-def format_graph(graph: Graph, rank: int) -> str:
+def format_graph(graph: Graph, rank: int, updates: Iterable[str] = ()) -> str:
+    """`updates` name the phases that follow backward."""
     names: dict[Value, str] = {
         value: key if isinstance(key, str) else f"{source.value}{key}"
         for (source, key), value in graph.inputs.items()
@@ -70,6 +63,7 @@ def format_graph(graph: Graph, rank: int) -> str:
             yield from rows(node.body, indent + "  ")
 
     table = [_HEADINGS, *rows(graph.nodes, "")]
+    table += [("optimize", "-", "-", f"{phase}()", "", "") for phase in updates]
     widths = [min(56, max(map(len, column))) for column in zip(*table, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
     total = sum(bytes_moved(node, rank) for node in graph.nodes)

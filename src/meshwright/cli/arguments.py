@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, TypeVar
 
 from meshwright import limits
 from meshwright.errors import MeshwrightError
+from meshwright.layout.roles import AXIS_NAMES, ROLES
 from meshwright.schedule.builders import NAMES
 
 if TYPE_CHECKING:
     from meshwright.plan.plan import Plan
-
-AXES = ("dp", "pp", "tp")
 
 _Number = TypeVar("_Number", int, float)
 
@@ -56,8 +55,8 @@ def mesh_axes(text: str) -> dict[str, int]:
         name, equals, size = (piece.strip() for piece in part.partition("="))
         if not equals:
             problem = "expected axes such as dp=2,tp=4"
-        elif name not in AXES:
-            problem = f"the axes are dp, pp and tp, not {name!r}"
+        elif name not in ROLES:
+            problem = f"the axes are {AXIS_NAMES}, not {name!r}"
         elif name in axes:
             problem = f"{name} is given twice"
         elif size != "-1" and not (size.isdecimal() and int(size)):
@@ -98,7 +97,7 @@ def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
         "--mesh",
         type=mesh_axes,
         metavar="AXES",
-        help="sizes of dp, pp and tp, such as dp=2,tp=4; one may be -1",
+        help=f"sizes of {AXIS_NAMES}, such as dp=2,tp=4; one may be -1",
     )
     group.add_argument(
         "--microbatches",

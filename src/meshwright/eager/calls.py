@@ -30,11 +30,10 @@ from meshwright.eager.hooks import (
 )
 from meshwright.eager.lockstep import Lockstep
 from meshwright.eager.loss_scaling import LoopScaling, ScaledCall
-from meshwright.eager.precision import autocast
 from meshwright.eager.state import gather_for_saving
 from meshwright.eager.zero import Gatherer
 from meshwright.errors import MeshwrightError
-from meshwright.plan.parallelized import Parallel, parallel_state
+from meshwright.plan.parallelized import Parallel, autocast, parallel_state
 from meshwright.rules.attention import native_dropout_allowed
 from meshwright.tensor.nested import map_tensors
 from meshwright.tensor.order import tag_for
@@ -120,7 +119,7 @@ class CallHooks:
         # nn.Transformer's inference path uses nested tensors and fused layers: neither can be cut.
         stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
         mha.set_fastpath_enabled(False)
-        stack.enter_context(autocast(state))
+        stack.enter_context(autocast(state.plan, state.device))
         if active_recorder.get():
             return None
         stack.enter_context(self.scaling.inside())

@@ -14,8 +14,9 @@ from torch.backends import cudnn, mkldnn
 from meshwright.capture.batches import row_tensors
 from meshwright.errors import MeshwrightError
 from meshwright.layout.layout import Layout
-from meshwright.layout.mesh import DATA_AXIS, Grid
+from meshwright.layout.mesh import Grid
 from meshwright.layout.placement import Shard
+from meshwright.layout.roles import AxisRole
 from meshwright.plan.parallelized import Parallel
 from meshwright.plan.plan import Plan
 from meshwright.plan.styles import Rowwise, SplitPoint
@@ -48,7 +49,7 @@ def split_batch(batch: Any, state: Parallel) -> Any:
     for index, tensor in enumerate(tensors):
         if not isinstance(tensor, ShardedTensor):
             layout = Layout.replicated(state.grid, tensor.shape)
-            layout = layout.requesting(DATA_AXIS, Shard(0)) if index in rows else layout
+            layout = layout.cut_over(AxisRole.ROWS, Shard(0)) if index in rows else layout
             tensors[index] = relayout(tensor.to(state.device), layout)
     return replacing_tensors(batch, tensors)
 

@@ -2,27 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from meshwright.plan.parallelized import LossScale, Parallel
+from meshwright.plan.parallelized import LossScale
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # The defaults of torch.amp.GradScaler.
 _INITIAL_SCALE, _GROWTH_INTERVAL = 2.0**16, 2000
 
 
 def initial_scale(device: torch.device) -> tuple[Tensor, Tensor]:
     return torch.tensor(_INITIAL_SCALE, device=device), torch.tensor(0, device=device)
-
-
-def autocast(state: Parallel) -> Any:
-    if state.plan.precision is None:
-        return contextlib.nullcontext()
-    return torch.autocast(state.device.type, DTYPES[state.plan.precision], cache_enabled=False)
 
 
 def adjust_scale(loss_scale: LossScale, norm: Tensor) -> bool:

@@ -16,8 +16,9 @@ from meshwright.comm import world
 from meshwright.eager.agreement import checksum
 from meshwright.errors import CaptureError, LayoutError, PlanError
 from meshwright.layout.layout import Layout
-from meshwright.layout.mesh import TENSOR_AXIS, Grid
+from meshwright.layout.mesh import Grid
 from meshwright.layout.placement import REPLICATE, Shard
+from meshwright.layout.roles import AxisRole
 from meshwright.placement.styled import styles_by_module
 from meshwright.plan.parallelized import Parallel
 from meshwright.plan.styles import Constrain, Rowwise, SequenceParallel, Style, Wanted
@@ -102,9 +103,7 @@ def _join_chunks(where: str, grid: Grid, module: nn.Module, args: Any) -> Any:
         return None
     if isinstance(chunk, ShardedTensor):
         return None
-    joined = join_shards(
-        chunk, grid, {TENSOR_AXIS: Shard(dim)} if TENSOR_AXIS in grid.names else {}
-    )
+    joined = _joined(chunk, grid, dim)
     if joined.shape[dim] != features:
         raise LayoutError(
             f'{where} has Rowwise(input="local") and takes {features} features, but the '
@@ -122,14 +121,12 @@ def join_batch_chunks(model: nn.Module, batch: Any, state: Parallel) -> Any:
     styles = styles_by_module(model, state.plan.tensor)
     wanted = {feature_dim(model.get_submodule(n)) for n in styles if Rowwise("local") in styles[n]}
     grid, tensors = state.grid, tensors_of(batch)
-    if grid.size(TENSOR_AXIS) == 1:
+    if grid.ways(AxisRole.TENSOR) == 1:
         return batch
     reports = world.group(grid.ranks).all_gather_json(
         [[list(t.shape), 0 if isinstance(t, ShardedTensor) else checksum(t, True)] for t in tensors]
     )
-    line = [
-        grid.ranks.index(rank) for rank in grid.line(grid.ranks[0], grid.names.index(TENSOR_AXIS))
-    ]
+    line = [grid.ranks.index(rank) for rank in grid.peers(grid.ranks[0], AxisRole.TENSOR)]
     for index, tensor in enumerate(tensors):
         chunks = [reports[position][index] for position in line]
         for dim, features in sorted(wanted):
@@ -139,8 +136,12 @@ def join_batch_chunks(model: nn.Module, batch: Any, state: Parallel) -> Any:
                 and not isinstance(tensor, ShardedTensor)
                 and any(c != chunks[0] for c in chunks)
             ):
-                tensors[index] = join_shards(tensor, grid, {TENSOR_AXIS: Shard(dim)})
+                tensors[index] = _joined(tensor, grid, dim)
     return replacing_tensors(batch, tensors)
+
+
+def _joined(chunk: Tensor, grid: Grid, dim: int) -> Tensor:
+    return join_shards(chunk, grid, dict.fromkeys(grid.axes(AxisRole.TENSOR), Shard(dim)))
 
 
 def _constrain_inputs(
@@ -201,7 +202,7 @@ def _laid_out(tensor: Tensor, wanted: Wanted, grid: Grid) -> Tensor:
         layout = Layout.replicated(grid, tensor.shape)
     else:  # a capture on symbolic sizes, which others on real sizes follow
         return Constrained.apply(tensor, wanted)
-    target = layout.requesting(TENSOR_AXIS, wanted)
+    target = layout.whole_over(AxisRole.TENSOR).cut_over(AxisRole.TENSOR, wanted)
     if active_recorder.get():
         return Constrained.apply(tensor, wanted)
     return tensor if target is layout and wanted == REPLICATE else relayout(tensor, target)

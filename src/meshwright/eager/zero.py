@@ -13,9 +13,9 @@ from meshwright._torch import in_backward
 from meshwright.comm import world
 from meshwright.comm.buckets import BUCKET_BYTES, fill_buckets
 from meshwright.comm.reshard import Finish, Mover
-from meshwright.layout.mesh import DATA_AXIS, Grid
-from meshwright.layout.placement import REPLICATE
+from meshwright.layout.mesh import Grid
 from meshwright.layout.reshard import ReshardStep, plan_reshard
+from meshwright.layout.storage import compute_layout
 from meshwright.tensor import order
 from meshwright.tensor.memory import Unfilled, ViewRecipe, Watcher, replay
 from meshwright.tensor.sharded import ShardedTensor
@@ -27,7 +27,7 @@ _made: Counter[Any] = Counter()
 
 def _gather_step(parameter: Any) -> ReshardStep:
     layout = parameter._spec.layout
-    return plan_reshard(layout, layout.placing(DATA_AXIS, REPLICATE))[0]
+    return plan_reshard(layout, compute_layout(layout))[0]
 
 
 def _gathered_bytes(parameter: Any) -> int:
@@ -44,7 +44,7 @@ class Gatherer:
         self.tag = order.tag_for((tag, grid.ranks, _made[tag or grid.ranks]))
         order.gatherers[self.tag] = self
         distinct = {p._memory: p for p in parameters}.values()  # some share their memory
-        cut = [p for p in distinct if p._spec.layout.on(DATA_AXIS) != REPLICATE]
+        cut = [p for p in distinct if p._spec.layout is not compute_layout(p._spec.layout)]
         limit = min(BUCKET_BYTES, sum(map(_gathered_bytes, cut)) // _FEWEST_BUCKETS)
         self.buckets = fill_buckets(
             cut, size=_gathered_bytes, key=lambda p: (p._spec.layout.grid, p.dtype), limit=limit

@@ -22,6 +22,7 @@ from meshwright.layout.placement import (
     checked_dim,
     requests_by_axis,
 )
+from meshwright.layout.roles import AxisRole
 
 
 class Layout:
@@ -85,7 +86,7 @@ class Layout:
         ]
         return Layout(self.grid, self.shape, changed)
 
-    def requesting(self, name: str, request: Request) -> Layout:
+    def requesting(self, name: str, request: Request | Split) -> Layout:
         """Like `placing`; a `Shard` cuts each of the pieces that other axes make of its dim."""
         if not isinstance(request, Shard):
             return self.placing(name, request)
@@ -101,6 +102,21 @@ class Layout:
                 raise LayoutError(f"the sizes of {request} on axis {name} must add up to {lengths}")
             sizes = [request.sizes] * len(pieces)
         return self.placing(name, Split(dim, Cut.within(pieces, sizes)))
+
+    def cut_over(self, role: AxisRole, request: Request | Split) -> Layout:
+        """Like `requesting`, on each axis with a role that cuts nothing yet."""
+        layout = self
+        for name in self.grid.axes(role):
+            layout = (
+                layout if isinstance(self.on(name), Split) else layout.requesting(name, request)
+            )
+        return layout
+
+    def whole_over(self, role: AxisRole) -> Layout:
+        layout = self
+        for name in self.grid.axes(role):
+            layout = layout.placing(name, REPLICATE)
+        return layout
 
     def reduced(self) -> Layout:
         """This layout with its Partial axes replicated."""

@@ -7,17 +7,12 @@ import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain, islice, product
 from typing import Any
 
 from meshwright import limits
 from meshwright.errors import LayoutError
-
-DATA_AXIS = "dp"
-PIPELINE_AXIS = "pp"
-TENSOR_AXIS = "tp"
-MICROBATCH_AXIS = "microbatch"
-"""An axis in time: the compiler shards the batch over it, but it has no ranks of its own."""
+from meshwright.layout.roles import AxisRole, role_of
 
 
 @dataclass(frozen=True, init=False)
@@ -114,6 +109,19 @@ class Grid:
         """The size of an axis; one that the mesh lacks has size 1."""
         return self.sizes[self.names.index(name)] if name in self.names else 1
 
+    def axes(self, role: AxisRole) -> tuple[str, ...]:
+        return tuple(name for name in self.names if role_of(name) & role)
+
+    def ways(self, role: AxisRole) -> int:
+        """Into how many parts the axes with a role cut what they cut."""
+        return math.prod(map(self.size, self.axes(role)))
+
+    def peers(self, rank: int, role: AxisRole) -> tuple[int, ...]:
+        """The ranks that differ from `rank` only along the axes with a role, itself included."""
+        here = zip(self.names, self.sizes, self.coordinate(rank), strict=True)
+        indices = [range(size) if role_of(name) & role else (at,) for name, size, at in here]
+        return tuple(map(self.rank_at, product(*indices)))
+
     def coordinate(self, rank: int) -> tuple[int, ...]:
         position, backwards = self._positions[rank], []
         for size in reversed(self.sizes):
@@ -137,9 +145,9 @@ class Grid:
 
     def stage(self, index: int) -> Grid:
         """The ranks at `index` of the pipeline axis, without that axis."""
-        if PIPELINE_AXIS not in self.names:
+        if not (names := self.axes(AxisRole.STAGES)):
             return self
-        axis = self.names.index(PIPELINE_AXIS)
+        axis = self.names.index(names[0])
         run = math.prod(self.sizes[axis + 1 :])
         starts = range(index * run, len(self.ranks), run * self.sizes[axis])
         return Grid(

@@ -11,6 +11,8 @@ from itertools import product
 from meshwright.layout.indices import Region, overlap, region_shape
 from meshwright.layout.layout import Layout
 from meshwright.layout.placement import REPLICATE, SUM, Partial, Placement, Shard, Split
+from meshwright.layout.roles import AxisRole
+from meshwright.layout.storage import storage_layout
 
 
 class Move(Enum):
@@ -73,8 +75,18 @@ def plan_reshard(source: Layout, target: Layout) -> tuple[ReshardStep, ...]:
         landed = target.reduced()
         exchange = ReshardStep(Move.EXCHANGE, reduced, landed)
         return (*plan_reshard(source, reduced), exchange, *plan_reshard(landed, target))
+    if (shards := _scattered_first(source, target)) is not target:
+        return plan_reshard(source, shards) + plan_reshard(shards, target)
     steps = _axis_by_axis(source, target)
     return _direct(steps) or steps
+
+
+def _scattered_first(source: Layout, target: Layout) -> Layout:
+    """A sum over all rows is scattered over ZeRO's axes, so that only shards cross the others."""
+    axes = [name for name in source.grid.axes(AxisRole.ROWS) if source.grid.size(name) > 1]
+    is_summed = all(source.on(name) == SUM and target.on(name) == REPLICATE for name in axes)
+    has_both = source.grid.ways(AxisRole.ROWS) > source.grid.ways(AxisRole.STORAGE)
+    return storage_layout(target) if is_summed and has_both else target
 
 
 def _axis_by_axis(source: Layout, target: Layout) -> tuple[ReshardStep, ...]:

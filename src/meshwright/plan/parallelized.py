@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,7 @@ from meshwright.plan.plan import Plan
 from meshwright.plan.styles import SplitPoint
 
 ATTRIBUTE = "_meshwright"
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass
@@ -38,9 +40,15 @@ class Parallel:
     plan: Plan
     stages: Stages
     loss_scale: LossScale | None = None
-    loss_fn: object = None
+    loss_fn: Any = None
     hooks: Any = None
     """What runs around the calls of the model and of its parts."""
+
+
+def autocast(plan: Plan, device: torch.device) -> Any:
+    if plan.precision is None:
+        return contextlib.nullcontext()
+    return torch.autocast(device.type, DTYPES[plan.precision], cache_enabled=False)
 
 
 def parallel_state(model: torch.nn.Module) -> Parallel | None:

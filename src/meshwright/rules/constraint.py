@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshwright.layout.mesh import DATA_AXIS, TENSOR_AXIS
 from meshwright.layout.placement import REPLICATE, Replicate, Shard
+from meshwright.layout.roles import AxisRole
 from meshwright.rules.call import OpCall
 from meshwright.rules.signature import Kernel, Signature, all_but
 from meshwright.rules.table import rule
@@ -23,7 +23,7 @@ for _name in ("constrain", "constrain_rows", "lay_out_like"):
 constrain = torch.ops.meshwright.constrain.default
 """Shard `dim` over the tensor axis, or replicate there if it is None."""
 constrain_rows = torch.ops.meshwright.constrain_rows.default
-"""Shard the first dim over the data axis."""
+"""Shard the first dim over the axes that cut rows."""
 lay_out_like = torch.ops.meshwright.lay_out_like.default
 """The gradient of `constrain`: the compiler gives it the layout of `model`."""
 
@@ -37,7 +37,9 @@ def constrained(call: OpCall) -> Signature:
         [each],
         rearranges=True,
         handles_empty=True,
-        forced={DATA_AXIS: Shard(0)} if call.op is constrain_rows else {TENSOR_AXIS: wanted},
+        forced=(AxisRole.ROWS, Shard(0))
+        if call.op is constrain_rows
+        else (AxisRole.TENSOR, wanted),
         local=lambda site: Kernel(lambda tensor, *args: tensor),
     )
 

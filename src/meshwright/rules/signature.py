@@ -7,12 +7,13 @@ A dim with no factor must be whole.
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from meshwright.errors import LayoutError
 from meshwright.layout.indices import Region, region_shape
-from meshwright.layout.placement import Request
+from meshwright.layout.placement import REPLICATE, Request
+from meshwright.layout.roles import AxisRole
 from meshwright.rules.call import OpCall
 
 
@@ -102,7 +103,7 @@ class Signature:
     decomposed: Collection[Hashable] = ()
     decomposition: Callable[..., Any] | None = None
     """Runs in the op's place, on global tensors, when a factor in `decomposed` is cut."""
-    forced: Mapping[str, Request] = field(default_factory=dict)
+    forced: tuple[AxisRole, Request] = (AxisRole.NONE, REPLICATE)
     """By axis, a placement that operand and result must take."""
 
 

@@ -16,9 +16,10 @@ import torch
 from meshwright._torch import OpOverload
 from meshwright.layout.cut import Cut
 from meshwright.layout.layout import Layout
-from meshwright.layout.mesh import DATA_AXIS, TENSOR_AXIS, Grid
+from meshwright.layout.mesh import Grid
 from meshwright.layout.placement import REPLICATE, SUM, Partial, Placement, Split
 from meshwright.layout.reshard import Move, move_between
+from meshwright.layout.roles import AxisRole, role_of
 from meshwright.rules.call import OpCall, Operand, written_arguments
 from meshwright.rules.signature import Digit, Dims, Signature, Slot, Window, all_but
 from meshwright.rules.table import signature_of
@@ -119,10 +120,10 @@ class _Axis:
         backward: bool,
     ) -> None:
         self.call, self.signature, self.name, self.backward = call, signature, name, backward
-        self.layouts = held
+        self.layouts, self.role = held, role_of(name)
         self.held = [layout.on(name) for layout in held]
         self.wanted = [layout.on(name) if layout else REPLICATE for layout in wanted]
-        if name == DATA_AXIS and meets_activation(call.op, call.operands):
+        if AxisRole.STORAGE in self.role and meets_activation(call.op, call.operands):
             # ZeRO cuts a weight only to store it: it is gathered to meet an activation.
             for index, operand in enumerate(call.operands):
                 if operand.is_weight and isinstance(self.held[index], Split):
@@ -130,8 +131,9 @@ class _Axis:
 
     def best(self) -> _Strategy:
         whole = _Strategy([REPLICATE] * len(self.held), [REPLICATE] * len(self.wanted))
-        if self.name in self.signature.forced:
-            forced = self.layouts[0].requesting(self.name, self.signature.forced[self.name])
+        role, request = self.signature.forced
+        if role & self.role:
+            forced = self.layouts[0].whole_over(role).cut_over(role, request)
             return _Strategy([forced.on(self.name)], [forced.on(self.name)])
         if all(placement is REPLICATE for placement in (*self.held, *self.wanted)):
             return whole
@@ -146,7 +148,7 @@ class _Axis:
         """Whether the cuts of `operands` and of the wanted results are those of one factor."""
         read = [index for index in range(len(operands)) if index not in self.signature.unread]
         given = [*(operands[index] for index in read), *self.wanted]
-        if self.name in self.signature.forced or not any(isinstance(p, Split) for p in given):
+        if self.signature.forced[0] & self.role or not any(isinstance(p, Split) for p in given):
             return True
         return any(
             [*(strategy.operands[index] for index in read), *strategy.results] == given
@@ -231,7 +233,7 @@ class _Axis:
         """
         return (
             self.backward
-            and self.name == TENSOR_AXIS
+            and AxisRole.TENSOR in self.role
             and self.signature.rearranges
             and isinstance(self.held[0], Split)
             and any(self.signature.operands[0][self.held[0].dim])

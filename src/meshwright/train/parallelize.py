@@ -10,6 +10,7 @@ from torch import nn
 
 from meshwright._torch import without_weak_weights
 from meshwright.capture.ir import Graph
+from meshwright.capture.sketch import sketch
 from meshwright.comm import world
 from meshwright.eager import agreement, precision
 from meshwright.eager.calls import CallHooks
@@ -25,7 +26,8 @@ from meshwright.eager.styles import check_styles, install_styles
 from meshwright.eager.zero import Gatherer
 from meshwright.errors import CaptureError, MeshwrightError, PlanError
 from meshwright.layout.mesh import Grid, Mesh
-from meshwright.placement.arrange import arrange, needs_graph, recomputed_modules, sketch
+from meshwright.layout.roles import AxisRole
+from meshwright.placement.arrange import arrange, needs_graph, recomputed_modules
 from meshwright.plan.parallelized import ATTRIBUTE, LossScale, Parallel, parallel_state
 from meshwright.plan.plan import Plan
 from meshwright.tensor import order, outside
@@ -60,7 +62,7 @@ def parallelize(
     order.set_watch(None)
     agreement.follow_first_order(model, optimizer, grid)
     agreement.check_setup(model, optimizer, grid, plan)
-    is_data_only = len(grid.ranks) == grid.size("dp")
+    is_data_only = len(grid.ranks) == grid.ways(AxisRole.ROWS)
     # An example of each rank's own chunks does not fit the plain model.
     is_chunked = takes_local_inputs(plan) and not needs_graph(grid, plan)
 

@@ -15,12 +15,12 @@ from meshwright.eager.gradients import optimized_parameters
 
 
 class UnusedGradients:
-    def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
+    def __init__(self, model: nn.Module, optimizer: Optimizer | None) -> None:
         self.model = model
         self.reported: set[str] = set()
         self.stepped = stepped = weakref.WeakSet[Optimizer]()
         """The optimizers that have run since gradients were last cleared, the user's others too."""
-        if any(parameter.grad is not None for parameter in model.parameters()):
+        if optimizer and any(parameter.grad is not None for parameter in model.parameters()):
             stepped.add(optimizer)  # it may have, before anybody watched
 
         def note(optimizer: Optimizer, *_: Any) -> None:

@@ -2,56 +2,78 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from meshwright._torch import gradient_hooks
-from meshwright.eager.gradients import gradient_norm, scale_gradients
+from meshwright.comm import world
+from meshwright.eager.gradients import gradient_norm, optimized_parameters, scale_gradients
 from meshwright.eager.precision import adjust_scale
-from meshwright.layout.layout import Layout
-from meshwright.layout.mesh import DATA_AXIS
+from meshwright.errors import MeshwrightError
+from meshwright.layout.roles import AxisRole
+from meshwright.layout.storage import update_layout
 from meshwright.plan.parallelized import Parallel
-from meshwright.tensor.sharded import ShardedTensor
-from meshwright.train.shared_update import own_rows_only
+from meshwright.tensor.sharded import ShardedTensor, copy_of
 from meshwright.train.unused import UnusedGradients
 
 
 class Update:
     def __init__(
-        self,
-        model: nn.Module,
-        optimizer: torch.optim.Optimizer,
-        state: Parallel,
-        clip_norm: float | None,
+        self, model: nn.Module, optimizer: Any, state: Parallel, clip_norm: float | None
     ) -> None:
+        if clip_norm is not None and not clip_norm > 0:
+            raise MeshwrightError(f"clip_norm must be positive, or None, not {clip_norm!r}")
+        if isinstance(optimizer, torch.optim.LBFGS):
+            raise MeshwrightError(
+                "LBFGS evaluates the loss several times a step, which TrainStep does not: call "
+                "optimizer.step(closure) in an ordinary loop"
+            )
         self.model, self.optimizer, self.state, self.clip_norm = model, optimizer, state, clip_norm
         self.norm: Tensor | None = None
-        self.parameters: list[Tensor] = []
+        self.parameters: list[Any] = []
         self.overflowed = False
         self.unused = UnusedGradients(model, optimizer)
 
-    def phases(self) -> list[str]:
-        """The methods to call, in order. Each is a node of the static program."""
-        if self.state.loss_scale is None:
-            measuring = ["measure_norm"]
-        else:
-            measuring = ["unscale", "measure_norm", "check_overflow"]
-        return [*measuring, *["clip"] * (self.clip_norm is not None), "step_optimizer"]
+    def settings(self) -> dict[str, str]:
+        """What all ranks must agree on before they train."""
+        if self.optimizer is None:
+            raise MeshwrightError(
+                "this TrainStep has no optimizer: it can only evaluate and predict"
+            )
+        rates = [group.get("lr") for group in self.optimizer.param_groups]
+        rates = [rate for rate in rates if not isinstance(rate, Tensor)]
+        return {"the learning rates": str(rates), "clip_norm": str(self.clip_norm)}
 
-    def begin(self, parameters: list[Tensor]) -> None:
-        self.parameters, self.overflowed = parameters, False
-        self.unused.clear(parameters)
+    def phases(self) -> list[Callable[[], None]]:
+        measuring = [self.measure_norm]
+        if self.state.loss_scale is not None:
+            measuring = [self.unscale, self.measure_norm, self.check_overflow]
+        return [*measuring, *[self.clip] * (self.clip_norm is not None), self.step_optimizer]
+
+    def begin(self, parameters: list[Tensor] | None = None) -> None:
+        """Before backward. `parameters` are the model's and the optimizer's, if those are known."""
+        if parameters is None:
+            parameters = [*self.model.parameters(), *optimized_parameters(self.optimizer)]
+        self.parameters, self.overflowed = list(dict.fromkeys(parameters)), False
+        self.unused.clear(self.parameters)
 
     def run_hooks(self) -> None:
         """Autograd did not accumulate the static step's gradients, so it did not call these."""
-        for parameter in self.parameters:
-            for hook in gradient_hooks(parameter)[1] if parameter.grad is not None else ():
-                hook(parameter)
+        with torch.no_grad():
+            for parameter in self.parameters:
+                for hook in gradient_hooks(parameter)[1] if parameter.grad is not None else ():
+                    hook(parameter)
 
+    @torch.no_grad()
     def unscale(self) -> None:
         assert self.state.loss_scale is not None
         scale_gradients(self.parameters, 1 / self.state.loss_scale.scale, self.state)
 
+    @torch.no_grad()
     def measure_norm(self) -> None:
         self.norm = gradient_norm(self.parameters, self.state)
 
@@ -59,24 +81,50 @@ class Update:
         assert self.state.loss_scale is not None and self.norm is not None
         self.overflowed = not adjust_scale(self.state.loss_scale, self.norm)
 
+    @torch.no_grad()
     def clip(self) -> None:
         assert self.norm is not None and self.clip_norm is not None
         factor = (self.clip_norm / (self.norm + 1e-6)).clamp(max=1.0)  # as clip_grad_norm_ does
         scale_gradients(self.parameters, factor, self.state)
 
+    @torch.no_grad()
     def step_optimizer(self) -> None:
         if not self.overflowed:
-            with own_rows_only(self.optimizer, self._scattered()):
+            with torch.autocast(self.state.device.type, enabled=False), self._stored_by_rows():
                 self.optimizer.step()
         self.unused.stepped.add(self.optimizer)  # skipping an overflow is no loss
         self.unused.clear(self.parameters)
 
-    def _scattered(self) -> dict[Tensor, Layout]:
-        """The parameters of whose gradients the static program left each rank only some rows."""
-        return {
-            parameter: grad._spec.layout
-            for parameter in self.parameters
-            if isinstance(grad := parameter.grad, ShardedTensor)
-            and isinstance(parameter, ShardedTensor)
-            and grad._spec.layout.on(DATA_AXIS) != parameter._spec.layout.on(DATA_AXIS)
-        }
+    @contextlib.contextmanager
+    def _stored_by_rows(self) -> Iterator[None]:
+        """A weight whose gradient came in ZeRO-1's layout has that layout for the optimizer.
+
+        Each rank updates its own rows where they lie, and the rows are gathered afterwards.
+        """
+        rank, hidden = world.rank(), []
+        for weight in self.parameters:
+            if not (isinstance(weight, ShardedTensor) and isinstance(weight.grad, ShardedTensor)):
+                continue
+            stored, rows = weight._spec.layout, weight.grad._spec.layout
+            if rows is stored or rows is not update_layout(stored, weight.itemsize):
+                continue
+            for key, value in (moments := self.optimizer.state.get(weight, {})).items():
+                if isinstance(value, ShardedTensor) and value.ndim:
+                    moments[key] = value if value._spec.layout is rows else copy_of(value, rows)
+            peers = rows.grid.peers(rank, AxisRole.STORAGE) if rank in rows.grid else ()
+            pieces = weight._local.split([rows.local_shape(peer)[0] for peer in peers] or [0])
+            hidden.append((weight, weight._local, weight._spec, peers, list(pieces)))
+            weight._local = pieces[peers.index(rank)] if peers else weight._local
+            weight._spec = weight._spec.relaid(rows)
+        try:
+            yield
+        finally:
+            for weight, whole, spec, _, _ in hidden:
+                weight._local, weight._spec = whole, spec
+        gathers = [
+            world.group(peers).all_gather(pieces, pieces[peers.index(rank)])
+            for *_, peers, pieces in hidden
+            if peers
+        ]
+        for gather in gathers:
+            gather.wait()

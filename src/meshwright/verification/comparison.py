@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from meshwright._torch import in_backward
-from meshwright.eager.precision import DTYPES
+from meshwright.plan.parallelized import DTYPES
 from meshwright.plan.plan import Plan
 from meshwright.tensor.nested import tensors_of
 from meshwright.tensor.sharded import plain

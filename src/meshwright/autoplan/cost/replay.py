@@ -14,8 +14,9 @@ from meshwright.autoplan.cost.prediction import Prediction, RankUse, Span, Traff
 from meshwright.autoplan.cost.update import UpdateCost, Weight
 from meshwright.autoplan.cost.walk import Event, Walk, mark_parts
 from meshwright.capture.ir import Builtin, Graph, Sink, Source, Value
-from meshwright.compiler.driver import Partitioned, program_for
-from meshwright.layout.mesh import DATA_AXIS, TENSOR_AXIS, Grid
+from meshwright.compiler.driver import CompiledStep
+from meshwright.layout.mesh import Grid
+from meshwright.layout.roles import AxisRole
 
 
 class Tick(NamedTuple):
@@ -27,10 +28,10 @@ class Tick(NamedTuple):
 
 
 def walk_rank(
-    step: Partitioned, pipeline_rank: int, cluster: Hardware, meter: Meter
+    step: CompiledStep, pipeline_rank: int, cluster: Hardware, meter: Meter
 ) -> tuple[Walk, dict[str, Weight]]:
     """The walk of the device that holds most, and its weights. `mark_parts` comes first."""
-    program, grid = program_for(step, pipeline_rank, []), step.setup.mesh.stage(pipeline_rank)
+    program, grid = step.program(pipeline_rank), step.setup.mesh.stage(pipeline_rank)
     rank = _fullest_rank(program, grid)
     gradients = program.sinks(Sink.GRADIENT)
     weights = {
@@ -48,13 +49,9 @@ def _local_bytes(value: Value, rank: int) -> int:
 
 
 def _fullest_rank(program: Graph, grid: Grid) -> int:
-    """Even cuts give their first rank most. Only the last axis, tp, can have other cuts."""
+    """Even cuts give their first rank most. Only the tensor axis can have other cuts."""
     weights = program.sources(Source.PARAMETER).values()
-    line = (
-        grid.line(grid.ranks[0], len(grid.names) - 1)
-        if TENSOR_AXIS in grid.names
-        else grid.ranks[:1]
-    )
+    line = grid.peers(grid.ranks[0], AxisRole.TENSOR)
     return max(line, key=lambda rank: sum(_local_bytes(value, rank) for value in weights))
 
 
@@ -113,10 +110,10 @@ def traffic_of(event: Event) -> dict[str, Traffic]:
     return {transfer.label: Traffic(1, transfer.size, transfer.seconds)}
 
 
-def replay(step: Partitioned, cluster: Hardware, meter: Meter, update: UpdateCost) -> Prediction:
+def replay(step: CompiledStep, cluster: Hardware, meter: Meter, update: UpdateCost) -> Prediction:
     """From every node that every pipeline rank runs. Changes `step`."""
     mark_parts(step, lambda node: node.stage or 0)
-    stages = range(step.schedule.ranks)
+    stages = range(step.timing.schedule.ranks)
     walks, weights = zip(*(walk_rank(step, at, cluster, meter) for at in stages), strict=True)
     ticks = play(walks, [step.setup.mesh.stage(at) for at in stages], cluster.overlap)
     prediction = Prediction([])
@@ -141,6 +138,6 @@ def replay(step: Partitioned, cluster: Hardware, meter: Meter, update: UpdateCos
         update,
         [walk.copied_gradients() for walk in walks],
         cluster,
-        step.setup.mesh.size(DATA_AXIS),
+        step.setup.mesh.ways(AxisRole.STORAGE),
     )
     return prediction

@@ -21,10 +21,10 @@ from meshwright.autoplan.cost.replay import play, traffic_of, walk_rank
 from meshwright.autoplan.cost.update import UpdateCost, Weight
 from meshwright.autoplan.cost.walk import Walk, mark_parts
 from meshwright.capture.ir import Role, Source
-from meshwright.compiler.driver import Partitioned
+from meshwright.compiler.driver import CompiledStep
 from meshwright.compiler.pipeline.timing import When
-from meshwright.layout.mesh import DATA_AXIS
 from meshwright.layout.reshard import Move
+from meshwright.layout.roles import AxisRole
 from meshwright.schedule.actions import Action, Kind
 from meshwright.schedule.builders import build_schedule, stage_ranks
 from meshwright.schedule.simulator import Costs, arrival
@@ -79,18 +79,18 @@ class Profile:
     """`step` has one stage; part `i + 1` starts at position `starts[i]`. It is changed."""
 
     def __init__(
-        self, step: Partitioned, starts: Sequence[int], cluster: Hardware, meter: Meter
+        self, step: CompiledStep, starts: Sequence[int], cluster: Hardware, meter: Meter
     ) -> None:
         self.parts = [PartCost() for _ in range(len(starts) + 1)]
         self.played = min(_PLAYED, step.setup.microbatches)
-        self.replicas = step.setup.mesh.size(DATA_AXIS)
-        self.splits = step.schedule.splits_backward
+        self.replicas = step.setup.mesh.ways(AxisRole.STORAGE)
+        self.splits = step.timing.schedule.splits_backward
         self.blocks: dict[Action, PassCost] = defaultdict(PassCost)
         users, grid = step.graph.users(), step.setup.mesh.stage(0)
         part_of = {node: bisect.bisect_right(starts, node.position) for node in step.graph.nodes}
         mark_parts(step, part_of.__getitem__)
-        short = replace(step, schedule=build_schedule(step.schedule.name, 1, self.played))
-        walk, weights = walk_rank(short, 0, cluster, meter)
+        step.timing.schedule = build_schedule(step.timing.schedule.name, 1, self.played)
+        walk, weights = walk_rank(step, 0, cluster, meter)
         self.inputs, self.shared = walk.input_bytes(), walk.shared_peak
         works = [work for n in walk.works if n.microbatch is not None for work in walk.works[n]]
         self.most_paged = max((work.paged for work in works), default=0)

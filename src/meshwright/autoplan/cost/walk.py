@@ -17,7 +17,7 @@ from meshwright.autoplan.cost.meter import Meter, OpCost, Shape, dense_strides, 
 from meshwright.capture.ir import Builtin, Graph, Node, Role, Sink, Source, Value
 from meshwright.capture.printer import bytes_moved, op_label
 from meshwright.compiler.codegen.lower import Lowering
-from meshwright.compiler.driver import Partitioned
+from meshwright.compiler.driver import CompiledStep
 from meshwright.compiler.pipeline.timing import When
 from meshwright.layout.mesh import Grid
 from meshwright.layout.placement import Split
@@ -29,7 +29,7 @@ SHARED = -1
 _KINDS = list(Kind)
 
 
-def mark_parts(step: Partitioned, part_of: Callable[[Node], int]) -> None:
+def mark_parts(step: CompiledStep, part_of: Callable[[Node], int]) -> None:
     """Store each node's part of the model and kind of action in its position.
 
     Positions have served their purpose by now, and the later passes copy them to new nodes.
@@ -112,10 +112,11 @@ class Walk:
 
     def copied_gradients(self) -> int:
         """The bytes of those that the update cannot take as they are."""
+        shared = set(self.lowering.shared_outputs())
         return sum(
             self._bytes(value)
-            for value in self.program.sinks(Sink.GRADIENT).values()
-            if not self._is_dense(value) or not self.lowering.holds_alone(value)
+            for key, value in self.program.outputs.items()
+            if key[0] is Sink.GRADIENT and (key in shared or not self._is_dense(value))
         )
 
     def _run(self) -> None:
@@ -203,8 +204,7 @@ class Walk:
 
     def _start(self, node: Node) -> tuple[float, int, TransferCost]:
         """Returns the time and the memory that packing takes, and the transfer itself."""
-        steps: list[ReshardStep] = node.detail
-        first, ticket, cluster = steps[0], node.made[0], self.cluster
+        steps, first, ticket, cluster = node.steps, node.step, node.made[0], self.cluster
         reduces = first.move in (Move.ALL_REDUCE, Move.REDUCE_SCATTER)
         widening = 2 if reduces and ticket.dtype.itemsize == 2 else 1  # sums travel as fp32
         going = sum(map(self._bytes, node.operands))
@@ -239,7 +239,7 @@ class Walk:
         )
 
     def _transfer(self, node: Node, widening: int) -> TransferCost:
-        step, cluster = node.detail[0], self.cluster
+        step, cluster = node.step, self.cluster
         size = bytes_moved(node, self.rank) * widening
         channel: Grid | str
         if step.axis is not None:

@@ -9,6 +9,7 @@ from itertools import product
 from typing import Any
 
 from meshwright.layout.mesh import Grid, Mesh
+from meshwright.layout.roles import ROLES
 from meshwright.plan.plan import Plan
 from meshwright.schedule.builders import stage_ranks
 
@@ -30,16 +31,24 @@ class Choice:
     recompute: tuple[str, ...] = ()
     levels_memory: bool = False
     """Whether the stages are cut to equal memory instead of equal time."""
+    replica: int = 1
+
+    @property
+    def data_ranks(self) -> int:
+        return self.replica * self.dp
+
+    @property
+    def ranks(self) -> int:
+        return self.data_ranks * self.pp * self.tp
 
     @property
     def mesh(self) -> Mesh:
-        """Stages lie farthest apart, since they exchange least."""
-        axes: dict[str, Any] = {"pp": self.pp, "dp": self.dp, "tp": self.tp}
+        axes: dict[str, Any] = {name: getattr(self, name) for name in ROLES}
         return Mesh(**({name: size for name, size in axes.items() if size > 1} or {"dp": 1}))  # type: ignore[arg-type]
 
     @property
     def grid(self) -> Grid:
-        return Grid.of(self.mesh, self.dp * self.pp * self.tp)
+        return Grid.of(self.mesh, self.ranks)
 
     @property
     def stages(self) -> int:
@@ -78,7 +87,7 @@ class Choice:
 
     def rows(self, batch: int) -> int:
         """Of the largest microbatch on the busiest rank."""
-        return math.ceil(math.ceil(batch / self.dp) / self.microbatches)
+        return math.ceil(math.ceil(batch / self.data_ranks) / self.microbatches)
 
 
 @dataclass
@@ -98,28 +107,31 @@ class Space:
         return [self.fixed[name]] if name in self.fixed else free
 
     def _counts(self, choice: Choice) -> list[int]:
-        return microbatch_counts(math.ceil(self.rows / choice.dp))
+        return microbatch_counts(math.ceil(self.rows / choice.data_ranks))
 
     def meshes(self, devices: int) -> Iterator[Choice]:
         for tp, pp in product(divisors(devices), repeat=2):
             is_narrow = tp <= max(_WIDEST_TENSOR_AXIS, self.per_host)
             if is_narrow and pp <= self.parts and devices % (tp * pp) == 0:
-                yield Choice(devices // (tp * pp), pp, tp)
+                yield Choice(data_ranks := devices // (tp * pp), pp, tp)
+                near = math.gcd(data_ranks, self.per_host // tp or 1)
+                if 1 < near < data_ranks:  # hybrid ZeRO: weights are gathered inside a host
+                    yield Choice(near, pp, tp, replica=data_ranks // near)
 
     def quick(self, devices: int) -> Iterator[Choice]:
         """All choices that give up no speed for memory; `leaner` leads on to the others."""
         for mesh in self.meshes(devices):
             counts = self._counts(mesh) if mesh.pp > 1 else [1]
+            levels = (1,) if mesh.replica > 1 else (0, 1) if mesh.dp > 1 else (0,)
             for zero, sequence, microbatches, schedule, recompute in product(
-                self._options("zero", (0, 1) if mesh.dp > 1 else (0,)),
+                self._options("zero", levels),
                 self._options("sequence", (False, True)) if mesh.tp > 1 else (False,),
                 self._options("microbatches", counts),
                 self._options("schedule", SCHEDULES) if mesh.pp > 1 else SCHEDULES[:1],
                 self._options("recompute", [()]),
             ):
-                choice = Choice(
-                    mesh.dp, mesh.pp, mesh.tp, zero, sequence, microbatches, schedule, recompute
-                )
+                choice = replace(mesh, zero=zero, sequence=sequence, microbatches=microbatches)
+                choice = replace(choice, schedule=schedule, recompute=recompute)
                 if choice.stages <= self.parts:
                     yield choice
 

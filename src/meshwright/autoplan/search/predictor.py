@@ -23,12 +23,12 @@ from meshwright.autoplan.search.layers import Stack, lengthened, stacks_of
 from meshwright.autoplan.search.workload import LossFunction, Workload
 from meshwright.capture.batches import batch_size
 from meshwright.comm.buckets import BUCKET_BYTES
-from meshwright.compiler.driver import Partitioned
+from meshwright.compiler.driver import CompiledStep
 from meshwright.compiler.pipeline.stages import boundaries
 from meshwright.errors import InexactError, is_our_fault
 from meshwright.layout.reshard import Move
+from meshwright.placement.arrange import shards_update
 from meshwright.placement.split import Splitter, level_split
-from meshwright.placement.storage import shares_update
 from meshwright.plan.patterns import is_inside
 from meshwright.plan.plan import Plan
 from meshwright.plan.styles import SplitPoint
@@ -76,7 +76,7 @@ class Predictor:
         self.cluster, self.precision, self.rows = cluster, precision, batch_size(example) or 1
         has_device = cluster.device == "cuda" and torch.cuda.is_available()
         device = torch.device("cuda" if has_device else "cpu")
-        shares = shares_update(type(optimizer) if optimizer else torch.optim.AdamW, cluster.device)
+        shares = shards_update(type(optimizer) if optimizer else torch.optim.AdamW, cluster.device)
         self.whole = Workload(model, example, loss_fn, precision, device, shares)
         self.stacks = stacks_of(model)
         self.short, self.points, self.parts = self._shorten(self.stacks)
@@ -101,18 +101,18 @@ class Predictor:
         return (short, points, parts) if parts else self._shorten([])
 
     def _profile(self, choice: Choice, cluster: Hardware) -> Profile:
-        step = self._partitioned(self.short, choice, choice.plan(self.precision), choice.schedule)
+        step = self._compiled(self.short, choice, choice.plan(self.precision), choice.schedule)
         points = [(name, SplitPoint.BEGINNING) for name in self.points]
         starts = [start or 0 for start in boundaries(step.graph, points)]
         return Profile(step, starts, cluster, self.meter)
 
-    def _partitioned(
+    def _compiled(
         self, workload: Workload, choice: Choice, plan: Plan, schedule: str | None = None
-    ) -> Partitioned:
+    ) -> CompiledStep:
         if self._mixes_rows and choice.microbatches > 1:
             raise self._mixes_rows
         try:
-            step = workload.partitioned(choice.grid, plan, schedule)
+            step = workload.compiled(choice.grid, plan, schedule)
         except InexactError as error:
             self._mixes_rows = error if choice.microbatches > 1 else None
             raise
@@ -152,9 +152,9 @@ class Predictor:
         """As if all that can overlap did, and the lighter stages' slack filled the bubble."""
         floor, cluster = self._floor(choice), self.cluster
         dp, pp, count, zero = choice.dp, choice.pp, choice.microbatches, choice.zero
-        rows, weights = math.ceil(self.rows / dp), sum(floor.weights) / pp
+        rows, weights = math.ceil(self.rows / choice.data_ranks), sum(floor.weights) / pp
         gradients, stored = floor.trained / pp, dp if zero else 1
-        updaters = dp if self.whole.shares_update else stored
+        updaters = dp if self.whole.shards_update else stored
         summed = gradients / (dp if zero >= 2 or (updaters > 1 and count == 1) else 1)
         parts = sorted(floor.row_seconds, reverse=True)
         # Of the n heaviest parts, some rank gets n / pp, rounded up.
@@ -168,6 +168,10 @@ class Predictor:
         moved = gradients * (count if zero >= 2 else 1)
         moved += gradients if not zero else weights * (2 * count if zero == 3 else 1)
         talk = cluster.transfer_seconds(Move.ALL_GATHER, moved * (dp - 1) / dp, dp, hosts)
+        if (replicas := choice.replica) > 1:
+            crossing = 2 * gradients / dp * (replicas - 1) / replicas
+            apart = min(replicas, math.ceil(choice.ranks / pp / cluster.per_host))
+            talk = max(talk, cluster.transfer_seconds(Move.ALL_REDUCE, crossing, replicas, apart))
         busy = max(work, talk) if cluster.overlap else work + talk
         seconds = busy + max(work * bubble, excess) + floor.update_seconds / pp / updaters
 
@@ -226,7 +230,7 @@ class Predictor:
         indices = [index for _, index in self.parts]
         schedule = "zero-bubble" if choice.splits_backward else "1f1b"
         flat = replace(choice, pp=1, schedule=schedule, levels_memory=False)
-        size, per_host, profiles = choice.dp * choice.tp, self.cluster.per_host, []
+        size, per_host, profiles = flat.ranks, self.cluster.per_host, []
         for rank in range(choice.pp):
             # Where some stages straddle two hosts, the others keep their quick links.
             is_inside_host = per_host % size and rank * size % per_host + size <= per_host
@@ -245,7 +249,7 @@ class Predictor:
         )
 
     def replayed(self, choice: Choice) -> Prediction:
-        step = self._partitioned(self.whole, choice, self.plan(choice))
+        step = self._compiled(self.whole, choice, self.plan(choice))
         return replay(step, self._cluster_of(choice), self.meter, self.update)
 
     def predict(self, choice: Choice, to_beat: float = math.inf) -> Prediction:
@@ -264,4 +268,4 @@ class Predictor:
         return prediction
 
     def _cluster_of(self, choice: Choice) -> Hardware:
-        return replace(self.cluster, devices=choice.dp * choice.pp * choice.tp)
+        return replace(self.cluster, devices=choice.ranks)

@@ -51,7 +51,7 @@ class Findings:
 
 
 def mesh_of(choice: Choice) -> Choice:
-    return Choice(choice.dp, choice.pp, choice.tp)
+    return Choice(choice.dp, choice.pp, choice.tp, replica=choice.replica)
 
 
 class Search:

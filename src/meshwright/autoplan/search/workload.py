@@ -1,28 +1,26 @@
-"""A model and a batch, partitioned for any mesh and plan as `TrainStep` would, but on no ranks."""
+"""A model and a batch, compiled for any mesh and plan as `TrainStep` would, but on no ranks."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from meshwright.autoplan.search.layers import Stack, shortened
-from meshwright.capture.batches import checked_loss, default_loss, row_tensors
+from meshwright.capture.batches import loss_function
 from meshwright.capture.capture import capture
-from meshwright.capture.ir import Graph, Source, Value
-from meshwright.compiler.driver import Partitioned, Setup, partition_step
-from meshwright.compiler.rewrites.causal import find_causal_attention
-from meshwright.errors import InexactError
-from meshwright.layout.mesh import TENSOR_AXIS, Grid
-from meshwright.placement.arrange import Arrangement, arrange, recomputed_modules, sketch
-from meshwright.placement.storage import shared_rows
+from meshwright.capture.ir import Graph
+from meshwright.capture.sketch import sketch
+from meshwright.compiler.driver import CompiledStep, compile_step
+from meshwright.layout.mesh import Grid
+from meshwright.layout.roles import AxisRole
+from meshwright.placement.arrange import Arrangement, arrange, step_setup
 from meshwright.placement.tensor_cuts import TensorCuts, plan_tensor_cuts
 from meshwright.plan.plan import Plan
 from meshwright.plan.styles import Constrain
@@ -30,18 +28,17 @@ from meshwright.rules.constraint import Constrained
 from meshwright.tensor.nested import replacing_tensors, tensors_of
 
 LossFunction = Callable[[Any, Any], Tensor]
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-@dataclasses.dataclass
+@dataclass
 class Workload:
     model: nn.Module
     example: Any
     loss_fn: LossFunction | None
     precision: str | None
     device: torch.device
-    shares_update: bool = False
-    stacks: list[Stack] = dataclasses.field(default_factory=list)
+    shards_update: bool = False
+    stacks: list[Stack] = field(default_factory=list)
     """The lists of layers that are cut short while the model is looked at."""
 
     def __post_init__(self) -> None:
@@ -59,8 +56,8 @@ class Workload:
         return self._cuts[ranks]
 
     def arranged(self, grid: Grid, plan: Plan) -> Arrangement:
-        graph = self.forward if len(grid.ranks) > grid.size("dp") else None
-        cuts = self.cuts(grid.size(TENSOR_AXIS))
+        graph = self.forward if len(grid.ranks) > grid.ways(AxisRole.ROWS) else None
+        cuts = self.cuts(grid.ways(AxisRole.TENSOR))
         with shortened(self.model, self.stacks):
             return arrange(self.model, grid, plan, graph, self.example, cuts)
 
@@ -74,49 +71,22 @@ class Workload:
             if isinstance(style, Constrain)
         )
         if wanted not in self._graphs:
+            loss = loss_function(self.loss_fn, Plan(precision=self.precision), self.device)
+            call = self.model, loss, self.example, self.device
             with shortened(self.model, self.stacks), _constrained(self.model, wanted):
-                self._graphs[wanted] = self._capture()
-            find_causal_attention(self._graphs[wanted])
+                self._graphs[wanted] = capture(*call, roots=[self.loss_fn], backward=True).graph
         return self._graphs[wanted]
 
-    def _capture(self) -> Graph:
-        record = partial(capture, self.model, self._loss, self.example, self.device, backward=True)
-        record = partial(record, roots=[self.loss_fn])
-        with contextlib.suppress(InexactError):
-            return record().graph
-        with sdpa_kernel(SDPBackend.MATH):
-            return record().graph
-
-    def _loss(self, model: nn.Module, batch: Any) -> Tensor:
-        dtype = _DTYPES.get(self.precision or "")
-        with torch.autocast(self.device.type, dtype, bool(dtype), cache_enabled=False):
-            return checked_loss((self.loss_fn or default_loss)(model, batch))
-
-    def partitioned(self, grid: Grid, plan: Plan, schedule: str | None = None) -> Partitioned:
+    def compiled(self, grid: Grid, plan: Plan, schedule: str | None = None) -> CompiledStep:
         """`schedule` holds even for a pipeline of one rank."""
         arrangement = self.arranged(grid, plan)
-        stages = arrangement.stages
+        stages = replace(arrangement.stages, schedule=schedule or arrangement.stages.schedule)
         with shortened(self.model, self.stacks):
-            recomputed = recomputed_modules(self.model, plan)
-        setup = Setup(
-            grid,
-            dataclasses.replace(stages, schedule=schedule or stages.schedule),
-            {(Source.PARAMETER, name): layout for name, layout in arrangement.layouts.items()},
-            row_tensors(self.example),
-            plan.microbatches,
-            plan.zero,
-            recomputed,
-            gradient_layouts={
-                name: rows
-                for name, layout in arrangement.layouts.items()
-                if self.shares_update
-                and (rows := shared_rows(layout, self.model.get_parameter(name).element_size()))
-            },
-        )
-        graph = _copy(self.graph(arrangement))
+            setup = step_setup(self.model, grid, plan, stages, arrangement.layouts, self.example)
+        graph = self.graph(arrangement).copied()
         with warnings.catch_warnings():  # those of a plan belong to the run that takes it
             warnings.simplefilter("ignore")
-            return partition_step(graph, setup)
+            return compile_step(graph, replace(setup, shards_update=self.shards_update))
 
 
 @contextlib.contextmanager
@@ -130,17 +100,3 @@ def _constrained(model: nn.Module, wanted: tuple[tuple[str, Any], ...]) -> Itera
             module = model.get_submodule(name)
             stack.enter_context(module.register_forward_hook(partial(constrain, placement)))
         yield
-
-
-def _copy(graph: Graph) -> Graph:
-    twins: dict[Value, Value] = {value: value.twin() for value in graph.inputs.values()}
-    nodes = []
-    for node in graph.nodes:
-        nodes.append(node.copied([twins[operand] for operand in node.operands]))
-        twins.update(zip(node.made, nodes[-1].made, strict=True))
-    for twin in twins.values():
-        twin.like = twin.like and twins.get(twin.like)
-    inputs = {key: twins[value] for key, value in graph.inputs.items()}
-    outputs = {key: twins[value] for key, value in graph.outputs.items()}
-    calls = [c._replace(outputs=[twins.get(v, v) for v in c.outputs]) for c in graph.calls]
-    return Graph(inputs, nodes, outputs, calls)

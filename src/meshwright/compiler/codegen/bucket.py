@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 from meshwright.capture.ir import Builtin, Graph, Node, Sink, Value
 from meshwright.comm.buckets import BUCKET_BYTES, fill_buckets
+from meshwright.compiler.setup import Setup
 from meshwright.layout.reshard import Move
 
 _ALONE_ON_CPU = 256 << 10
@@ -29,19 +30,19 @@ class _Bucket:
 
 
 def _is_collective(node: Node) -> bool:
-    return node.op is Builtin.RESHARD and node.detail.move.communicates
+    return node.op is Builtin.RESHARD and node.step.move.communicates
 
 
 def _bytes(node: Node) -> int:
     """The same on every rank, as the buckets must be."""
-    step, value = node.detail, node.made[0]
+    step, value = node.step, node.made[0]
     first = step.source.grid.ranks[0]
     largest = max(math.prod(layout.local_shape(first)) for layout in (step.source, step.target))
     return largest * value.dtype.itemsize
 
 
 def _kind(node: Node) -> Hashable:
-    step, value = node.detail, node.made[0]
+    step, value = node.step, node.made[0]
     if step.axis is None or (value.device.type == "cpu" and _bytes(node) > _ALONE_ON_CPU):
         return node
     reduction = step.source.placements[step.axis] if step.move is not Move.ALL_GATHER else None
@@ -52,7 +53,7 @@ def _start(members: list[Node]) -> Node:
     ticket = Value((), members[0].made[0].dtype, members[0].made[0].device)
     operands = [member.operands[0] for member in members]
     return members[-1].serving(
-        Builtin.START, operands, [ticket], detail=[m.detail for m in members]
+        Builtin.START, operands, [ticket], steps=tuple(m.step for m in members)
     )
 
 
@@ -60,7 +61,7 @@ def _wait(members: list[Node], ticket: Value) -> Node:
     return members[-1].serving(Builtin.WAIT, [ticket], [member.made[0] for member in members])
 
 
-def bucket(graph: Graph) -> None:
+def bucket(graph: Graph, setup: Setup) -> None:
     _prefetch_gathers(graph)
     _Reductions(graph).run()
 
@@ -73,7 +74,7 @@ def _weight_gathers(graph: Graph) -> list[Node]:
         node.substitute(same)
         if _is_collective(node) and node.operands[0].node is None and node.made[0].is_weight:
             last = gathers[-1] if gathers else None
-            if last and (last.operands, last.detail) == (node.operands, node.detail):
+            if last and (last.operands, last.step) == (node.operands, node.step):
                 same[node.made[0]] = last.made[0]
             else:
                 gathers.append(node)
@@ -105,23 +106,25 @@ class _Reductions:
         self.nodes: list[Node] = []
         self.pending: dict[Value, _Bucket] = {}
         self.running: list[_Bucket] = []
-        self.patient = self._patient_nodes()
-        reductions = [node for node in graph.nodes if node in self.patient and _is_collective(node)]
+        self.deferrable = self._deferrable_nodes()
+        reductions = [
+            node for node in graph.nodes if node in self.deferrable and _is_collective(node)
+        ]
         self.bucket_of: dict[Node, _Bucket] = {}
         for members in fill_buckets(reductions, size=_bytes, key=_kind):
             self.bucket_of |= dict.fromkeys(members, _Bucket(len(members)))
 
-    def _patient_nodes(self) -> set[Node]:
+    def _deferrable_nodes(self) -> set[Node]:
         """Cheap nodes that only the update waits for."""
         urgent = {value for key, value in self.graph.outputs.items() if key[0] is not Sink.GRADIENT}
-        patient = set()
+        deferrable = set()
         for node in reversed(self.graph.nodes):
             is_cheap = node.is_view or node.name in ("reshard", "accumulate", "_to_copy")
             if is_cheap and urgent.isdisjoint(node.made):
-                patient.add(node)
+                deferrable.add(node)
             else:
                 urgent.update(node.operands)
-        return patient
+        return deferrable
 
     def run(self) -> None:
         for node in self.graph.nodes:
@@ -132,7 +135,7 @@ class _Reductions:
 
     def _add(self, node: Node) -> None:
         while blocker := next((self.pending[v] for v in node.operands if v in self.pending), None):
-            if node in self.patient:
+            if node in self.deferrable:
                 blocker.followers.append(node)
                 self.pending |= dict.fromkeys(node.made, blocker)
                 return

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from meshwright.capture.ir import Builtin, Graph, Node, Value
+from meshwright.compiler.setup import Setup
 from meshwright.layout.placement import Partial
 
 aten = torch.ops.aten
@@ -23,7 +24,9 @@ Kernel = Callable[..., Tensor]
 """Takes whether it may overwrite its first operand, and then the node's arguments."""
 
 
-def fuse(graph: Graph) -> None:
+def fuse(graph: Graph, setup: Setup) -> None:
+    if setup.inductor:  # it fuses better, and these kernels would be in its way
+        return
     users, outputs = graph.users(), set(graph.outputs.values())
     defined, absorbed, nodes = set(graph.inputs.values()), set(), []
     for node in graph.nodes:
@@ -35,7 +38,7 @@ def fuse(graph: Graph) -> None:
             kernel, args = match
             if all(arg in defined for arg in args if isinstance(arg, Value)):
                 absorbed.add(readers[0])
-                node = node.serving(Builtin.FUSED, args, readers[0].made, detail=kernel)
+                node = node.serving(Builtin.FUSED, args, readers[0].made, kernel=kernel)
         nodes.append(node)
         defined.update(node.made)
     graph.nodes = nodes
@@ -71,7 +74,7 @@ def _match(first: Node, second: Node) -> tuple[Kernel, tuple[Any, ...]] | None:
 def _other_term(node: Node, term: Value) -> Value | None:
     """What the node adds to `term`, if it only adds two like shards."""
     if node.op is Builtin.ACCUMULATE:
-        is_sum = node.detail.source.placements[-1] == Partial("sum")
+        is_sum = node.step.source.placements[-1] == Partial("sum")
     else:
         is_sum = node.op is aten.add.Tensor and len(node.args) == 2 and not node.kwargs
     others = [value for value in node.operands if value is not term]

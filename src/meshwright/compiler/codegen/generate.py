@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from meshwright.capture.ir import Builtin, Node, Value
+from meshwright.capture.ir import Builtin, Graph, Node, Value
 from meshwright.compiler.codegen.lower import Instruction
 from meshwright.rules.kernels import quickest
 
@@ -20,6 +20,10 @@ class Entry:
 
     table: list[Any]
     index: int
+
+
+def generate_program(graph: Graph, lower: Callable[[Node], Instruction]) -> Callable[..., Any]:
+    return generate(list(graph.inputs.values()), graph.nodes, list(graph.outputs.values()), lower)
 
 
 def generate(

@@ -79,7 +79,7 @@ def compile_regions(graph: Graph, regions: list[list[Node]], lowering: Lowering)
         needed = [v for v in made if v in outputs or not inside.issuperset(users.get(v, ()))]
         makers = [value.node for value in needed]
         region = body[0].serving(Builtin.REGION, [given], needed, body=body)
-        region.detail = _Region(given, body, needed, lowering)
+        region.kernel = _Region(given, body, needed, lowering)
         for value, maker in zip(needed, makers, strict=True):
             value.node = maker
         replaced |= dict.fromkeys(body) | {body[0]: region}
@@ -136,7 +136,7 @@ class _Region:
             if not isinstance(function, _torch.OpOverload):  # a closure over this rank's indices
                 layouts = tuple(value.placed for value in (*node.operands, *node.made))
                 basis = (
-                    node.detail
+                    node.steps
                     if node.decision is None
                     else (node.decision.operands, node.decision.results)
                 )

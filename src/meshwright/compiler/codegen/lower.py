@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -64,7 +65,7 @@ class Lowering:
     """`coordinate` is this rank's, within its stage."""
 
     def __init__(self, graph: Graph, rank: int, coordinate: tuple[int, ...]) -> None:
-        self.rank, self.coordinate = rank, coordinate
+        self.rank, self.coordinate, self._outputs = rank, coordinate, graph.outputs
         self.memories = _memories(graph)
         self.last_use: dict[Value, Node | None] = {}
         for node in graph.nodes:
@@ -89,11 +90,20 @@ class Lowering:
             return False
         return node.name in _ALLOCATES or node.op is Builtin.ACCUMULATE or _is_collected(node)
 
-    def holds_alone(self, value: Value) -> bool:
+    def _holds_alone(self, value: Value) -> bool:
         """Like `owns`, but a tensor's own part of a bucket will do."""
         maker = self.memories[value][0].node
         is_bucketed = maker is not None and maker is value.node and maker.op is Builtin.WAIT
         return self.owns(value) or is_bucketed
+
+    def shared_outputs(self) -> list[Any]:
+        """The keys of those that need a copy, since the caller may write to each."""
+        sharers = Counter(self.memories[value][0] for value in self._outputs.values())
+        return [
+            key
+            for key, value in self._outputs.items()
+            if not self._holds_alone(value) or sharers[self.memories[value][0]] > 1
+        ]
 
     def _may_overwrite(self, value: Value, node: Node) -> bool:
         memory = self.memories[value][0]
@@ -104,27 +114,27 @@ class Lowering:
         if not isinstance(node.op, Builtin):
             return self._lower_op(node, in_place)
         values, at = node.operands, (*self.coordinate, node.microbatch or 0)
-        if node.op is Builtin.REGION:
-            return Instruction(node.detail, [values], {}, unpacks=True)
+        if node.op is Builtin.REGION and node.kernel:
+            return Instruction(node.kernel, [values], {}, unpacks=True)
         if node.op is Builtin.RESHARD:
-            return Instruction(local_move(node.detail, at), values, {})
+            return Instruction(local_move(node.step, at), values, {})
         if node.op is Builtin.ACCUMULATE:
-            placement = node.detail.source.placements[-1]
+            placement = node.step.source.placements[-1]
             assert isinstance(placement, Partial)
             if placement.op == "sum" and in_place and self._may_overwrite(values[0], node):
                 return Instruction(Tensor.add_, values, {})
             return Instruction(_COMBINE[placement.op], values, {})
-        if node.op is Builtin.FUSED:
+        if node.op is Builtin.FUSED and node.kernel:
             overwrites = in_place and self._may_overwrite(values[0], node)
-            return Instruction(node.detail, [overwrites, *node.args], {})
+            return Instruction(node.kernel, [overwrites, *node.args], {})
         if node.op is Builtin.JOIN:
-            return Instruction(partial(_join, self._row_blocks(node.detail)), [values], {})
+            return Instruction(partial(_join, self._row_blocks(node.step)), [values], {})
         if node.op is Builtin.WAIT:
             return Instruction(_wait, values, {}, unpacks=bool(node.made))
         ticket = node.made[0]
         is_alone = in_place and node.op is Builtin.START and len(values) == 1
         overwrite = is_alone and self._is_last_reader(node)
-        mover = Mover(node.detail, self.rank, ticket.dtype, ticket.device, in_place=overwrite)
+        mover = Mover(node.steps, self.rank, ticket.dtype, ticket.device, in_place=overwrite)
         return Instruction(mover.start, [values or [None]], {})
 
     def _is_last_reader(self, start: Node) -> bool:
@@ -185,7 +195,7 @@ def _takes_any_strides(node: Node) -> bool:
 def _is_collected(node: Node) -> bool:
     """The one result of a collective on an axis, which has a buffer to itself."""
     start = node.operands[0].node if node.op is Builtin.WAIT else None
-    return start is not None and len(node.made) == 1 and start.detail[0].axis is not None
+    return start is not None and len(node.made) == 1 and start.step.axis is not None
 
 
 def _memories(graph: Graph) -> dict[Value, list[Value]]:
@@ -194,11 +204,7 @@ def _memories(graph: Graph) -> dict[Value, list[Value]]:
     for node in graph.nodes:
         is_alias = node.is_view or node.op is Builtin.RESHARD or node.name in _MAY_RETURN_OPERAND
         sources = node.operands[:1] if is_alias else []
-        if (
-            node.op is Builtin.WAIT
-            and (start := node.operands[0].node)
-            and start.detail[0].axis is None
-        ):
+        if node.op is Builtin.WAIT and (start := node.operands[0].node) and start.step.axis is None:
             sources = start.operands
         for value in node.made:
             memories[value] = [memory for source in sources for memory in memories[source]] or [

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from meshwright.capture.ir import Builtin, Graph, Node, Value
 from meshwright.capture.printer import op_label
-from meshwright.compiler.codegen.generate import Entry, generate
+from meshwright.compiler.codegen.generate import Entry, generate_program
 from meshwright.compiler.codegen.lower import Instruction, Lowering
 from meshwright.compiler.dynamic_shapes.interpolate import (
     Formula,
@@ -41,14 +41,10 @@ class _Variable(NamedTuple):
 
 
 class Resizable:
-    """`lowering` and `lower` belong to the first of `graphs`."""
+    """`lowering` belongs to the first of `graphs`."""
 
     def __init__(
-        self,
-        graphs: Sequence[Graph],
-        interpolation: Interpolation,
-        lowering: Lowering,
-        lower: Callable[[Node], Instruction],
+        self, graphs: Sequence[Graph], interpolation: Interpolation, lowering: Lowering
     ) -> None:
         first, *others = [list(_wiring(graph)) for graph in graphs]
         if any(other != first for other in others):
@@ -57,9 +53,8 @@ class Resizable:
         self._table: list[Any] = []
         self._variables: dict[Hashable, _Variable] = {}
         twins = {nodes[0]: nodes for nodes in zip(*(graph.nodes for graph in graphs))}
-        inputs, outputs = list(graphs[0].inputs.values()), list(graphs[0].outputs.values())
-        self._function = generate(
-            inputs, graphs[0].nodes, outputs, lambda n: self._variable(twins[n]) or lower(n)
+        self._function = generate_program(
+            graphs[0], lambda node: self._variable(twins[node]) or lowering.lower(node)
         )
 
     def at(self, sizes: SizePoint) -> Function:
@@ -121,7 +116,7 @@ def _recipe(node: Node) -> Any:
         return decision.call, decision.operands, decision.results
     if node.op is Builtin.FUSED:
         return [None if isinstance(arg, Value) else arg for arg in node.args]
-    return None if node.op in (Builtin.WAIT, Builtin.UPDATE) else node.detail
+    return node.steps
 
 
 def _key(node: Node) -> Hashable:
@@ -151,7 +146,7 @@ def _resized(node: Node, recipe: Any) -> Node:
         resized.args = tuple(old if new is None else new for old, new in pairs)
         return resized
     if node.decision is None:
-        resized.detail = recipe
+        resized.steps = recipe
         return resized
     call, operands, results = recipe
     resized.decision = confirm(node.decision, call, operands, results)

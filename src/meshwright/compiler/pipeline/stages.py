@@ -10,7 +10,7 @@ import bisect
 from collections import Counter
 
 from meshwright.capture.ir import Graph, ModuleCall, Node, Role, Source, Value
-from meshwright.plan.parallelized import Stages
+from meshwright.compiler.setup import Setup
 from meshwright.plan.styles import SplitPoint
 
 
@@ -35,8 +35,8 @@ def boundaries(graph: Graph, points: list[tuple[str, SplitPoint]]) -> list[int |
     ]
 
 
-def assign_stages(graph: Graph, stages: Stages) -> None:
-    for node, stage in stages_of(graph, stages.points).items():
+def assign_stages(graph: Graph, setup: Setup) -> None:
+    for node, stage in stages_of(graph, setup.stages.points).items():
         node.stage = stage
 
 

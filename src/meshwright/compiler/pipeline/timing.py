@@ -7,9 +7,12 @@ from collections.abc import Mapping
 from enum import Enum
 
 from meshwright.capture.ir import Builtin, Graph, Node, Role, Sink, Source, Value
-from meshwright.layout.mesh import MICROBATCH_AXIS
+from meshwright.compiler.pipeline.costs import stage_costs
+from meshwright.compiler.setup import MICROBATCH_AXIS, Setup
 from meshwright.layout.placement import REPLICATE
-from meshwright.schedule.actions import Kind
+from meshwright.schedule.actions import Kind, Schedule
+from meshwright.schedule.builders import build_schedule, choose_schedule
+from meshwright.schedule.simulator import Costs
 
 
 class When(Enum):
@@ -22,9 +25,25 @@ class When(Enum):
     """Needs all microbatches."""
 
 
+def time_step(graph: Graph, setup: Setup) -> Timing:
+    stages, count = setup.stages, setup.microbatches
+    costs = stage_costs(graph, len(stages.ranks), count if setup.is_unrolled else 1)
+    name, ranks = stages.schedule, max(stages.ranks) + 1
+    if name == "auto" and ranks > 1 and graph.sinks(Sink.GRADIENT):
+        schedule = choose_schedule(ranks, count, costs)
+    else:
+        schedule = build_schedule("1f1b" if name == "auto" else name, ranks, count, costs)
+    stage_of = {setup.mesh.stage(rank): stage for stage, rank in enumerate(stages.ranks)}
+    grids = {n: setup.layouts[Source.PARAMETER, n].grid for n in graph.sources(Source.PARAMETER)}
+    return Timing(graph, {name: stage_of[grids[name]] for name in grids}, schedule, costs)
+
+
 class Timing:
-    def __init__(self, graph: Graph, owners: Mapping[str, int], splits_backward: bool) -> None:
-        """`owners` gives each parameter's stage."""
+    def __init__(
+        self, graph: Graph, owners: Mapping[str, int], schedule: Schedule, costs: Costs
+    ) -> None:
+        """`owners` gives for each parameter a stage of the rank that holds it."""
+        self.schedule, self.costs = schedule, costs
         self.when: dict[Value, When] = dict.fromkeys(graph.inputs.values(), When.ANY_TIME)
         self.stage: dict[Value, int] = {}
         for name, value in graph.sources(Source.PARAMETER).items():
@@ -34,7 +53,7 @@ class Timing:
             key: owners[key[1]] if key[0] is Sink.GRADIENT else self.stage.get(value, 0)
             for key, value in graph.outputs.items()
         }
-        weight_only = self._weight_gradient_nodes(graph) if splits_backward else set()
+        weight_only = self._weight_gradient_nodes(graph) if schedule.splits_backward else set()
         self.blocks: dict[tuple[Kind, int], list[Node]] = defaultdict(list)
         for node in graph.nodes:
             if self.in_loop(node):

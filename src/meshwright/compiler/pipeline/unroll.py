@@ -13,19 +13,13 @@ from functools import lru_cache
 
 from meshwright.capture.ir import Builtin, Graph, Node, Role, Source, Value
 from meshwright.compiler.pipeline.timing import Timing, When
+from meshwright.compiler.setup import Setup
 from meshwright.layout.layout import Layout
-from meshwright.layout.mesh import MICROBATCH_AXIS, Grid
+from meshwright.layout.mesh import Grid
 from meshwright.layout.placement import Split
 from meshwright.layout.reshard import Move, ReshardStep
-from meshwright.schedule.actions import Action, Receive, Schedule, Send
-from meshwright.schedule.simulator import Costs
+from meshwright.schedule.actions import Action, Receive, Send
 from meshwright.schedule.transfers import place_transfers
-
-
-def with_microbatches(grid: Grid, count: int) -> Grid:
-    """A stage's axes, then the microbatch axis, over made-up ranks."""
-    sizes = (*grid.sizes, count)
-    return Grid((*grid.names, MICROBATCH_AXIS), sizes, tuple(range(len(grid.ranks) * count)))
 
 
 @lru_cache(maxsize=16384)
@@ -45,26 +39,16 @@ def on_ranks(layout: Layout, grid: Grid, microbatch: int | None) -> Layout:
     return Layout(grid, shape, placements)
 
 
-def unroll(
-    graph: Graph,
-    timing: Timing,
-    schedule: Schedule,
-    costs: Costs | None,
-    mesh: Grid,
-    here: int,
-    zero: int,
-) -> Graph:
+def unroll(graph: Graph, setup: Setup, timing: Timing, here: int) -> Graph:
     """The program of pipeline rank `here`. Outputs that other ranks hold are left out."""
-    return _Unroller(graph, timing, schedule, mesh, here, zero).run(costs)
+    return _Unroller(graph, setup, timing, here).run()
 
 
 class _Unroller:
-    def __init__(
-        self, graph: Graph, timing: Timing, schedule: Schedule, mesh: Grid, here: int, zero: int
-    ) -> None:
-        self.graph, self.timing, self.schedule = graph, timing, schedule
-        self.here, self.regathers = here, zero == 3
-        self.grids = [mesh.stage(rank) for rank in range(max(schedule.stage_ranks) + 1)]
+    def __init__(self, graph: Graph, setup: Setup, timing: Timing, here: int) -> None:
+        self.graph, self.timing, self.schedule = graph, timing, timing.schedule
+        self.here, self.regathers, self.is_unrolled = here, setup.zero == 3, setup.is_unrolled
+        self.grids = [setup.mesh.stage(rank) for rank in range(self.schedule.ranks)]
         self.program = Graph()
         self.made: dict[tuple[Value, Hashable], Value] = {}
         self.totals: dict[Value, Value] = {}
@@ -73,10 +57,9 @@ class _Unroller:
         self.leaving: list[Value] = []
         self.done: set[Node] = set()
         self.users = graph.users()
-        self.is_unrolled = any(node.microbatch is not None for node in graph.nodes)
-        self.last = schedule.microbatches - 1
+        self.last = self.schedule.microbatches - 1
 
-    def run(self, costs: Costs | None) -> Graph:
+    def run(self) -> Graph:
         graph, timing = self.graph, self.timing
         for key, value in graph.inputs.items():
             if key[0] is not Source.PARAMETER or self._rank(timing.stage[value]) == self.here:
@@ -86,7 +69,7 @@ class _Unroller:
                 self._emit(node, None)
         self._hand_over(timing.borrowed_weights(graph))
         crossings = timing.crossings(graph)
-        for item in place_transfers(self.schedule, crossings, costs)[self.here]:
+        for item in place_transfers(self.schedule, crossings, timing.costs)[self.here]:
             if isinstance(item, Action):
                 self._run_block(item)
                 continue
@@ -135,9 +118,9 @@ class _Unroller:
             made.layout = on_ranks(value.placed, self.grids[self.here], microbatch)
             made.shape = made.layout.shape
             self.made[self._key(value, microbatch)] = made
-        if node.op is Builtin.RESHARD and node.detail.move.communicates:
-            copy.detail = replace(
-                node.detail, source=operands[0].placed, target=copy.made[0].placed
+        if node.op is Builtin.RESHARD and node.step.move.communicates:
+            copy.steps = (
+                replace(node.step, source=operands[0].placed, target=copy.made[0].placed),
             )
         self.program.nodes.append(copy)
         self.done.add(node)
@@ -157,7 +140,7 @@ class _Unroller:
         if microbatch:
             step = node.serving(
                 node.op, [self.totals[total], term], [self._placed(total, None)],
-                detail=node.detail, microbatch=microbatch,
+                steps=node.steps, microbatch=microbatch,
             )  # fmt: skip
             self.program.nodes.append(step)
             term = step.made[0]
@@ -190,7 +173,7 @@ class _Unroller:
         )
         ticket = Value((), value.dtype, value.device)
         fields = {
-            "detail": [ReshardStep(Move.EXCHANGE, ends[0], ends[1])],
+            "steps": (ReshardStep(Move.EXCHANGE, ends[0], ends[1]),),
             "microbatch": microbatch,
         }
         if self.here == source:
@@ -231,7 +214,7 @@ class _Unroller:
             if node.op is Builtin.JOIN:
                 rows = [self._get(node.operands[0], index) for index in range(self.last + 1)]
                 whole = self.made[node.made[0], None] = self._placed(node.made[0], None)
-                self.program.nodes.append(node.serving(node.op, rows, [whole], detail=node.detail))
+                self.program.nodes.append(node.serving(node.op, rows, [whole], steps=node.steps))
             else:
                 self._emit(node, None)
         for key, value in self.graph.outputs.items():

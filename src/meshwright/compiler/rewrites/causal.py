@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshwright.capture.ir import Graph, Node, Value
+from meshwright.capture.ir import Graph, Node, Sink, Value
 from meshwright.compiler.rewrites.idioms import KEY_POSITION
+from meshwright.compiler.setup import Setup
 from meshwright.rules.call import hashable, map_leaves, overriding
 from meshwright.rules.kernels import returns_one
 
@@ -24,7 +25,9 @@ _LARGEST_MASK = 1 << 25
 """Every rank makes the whole batch's mask once, to look at it."""
 
 
-def find_causal_attention(graph: Graph) -> None:
+def find_causal_attention(graph: Graph, setup: Setup) -> None:
+    if setup.is_resized:
+        return
     constants = _constants(graph)
     is_causal = functools.cache(lambda mask: _is_causal(_evaluated(graph, mask)))
     for node in graph.nodes:
@@ -56,14 +59,11 @@ def _constants(graph: Graph) -> dict[Any, Value]:
 
 
 def _evaluated(graph: Graph, wanted: Value) -> Tensor:
-    needed, nodes = {wanted}, []
-    for node in reversed(graph.nodes):
-        if not needed.isdisjoint(node.made):
-            needed.update(node.operands)
-            nodes.append(node)
+    recipe = Graph(nodes=graph.nodes, outputs={(Sink.RESULT, 0): wanted})
+    recipe.prune(effects=False)
     tensors: dict[Any, Tensor] = {}
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        for node in reversed(nodes):
+        for node in recipe.nodes:
             # The graph has dropped the model's `contiguous()` calls.
             args, kwargs = map_leaves(
                 Value, lambda value: tensors[value].contiguous(), node.args, node.kwargs

@@ -9,6 +9,7 @@ from __future__ import annotations
 import torch
 
 from meshwright.capture.ir import Graph, Node, Value
+from meshwright.compiler.setup import Setup
 
 aten = torch.ops.aten
 KEY_POSITION = {
@@ -18,7 +19,7 @@ KEY_POSITION = {
 """The kernels that are known to take fewer key heads than query heads."""
 
 
-def rewrite_idioms(graph: Graph) -> None:
+def rewrite_idioms(graph: Graph, setup: Setup) -> None:
     users, outputs = graph.users(), set(graph.outputs.values())
     for node in graph.nodes:
         if node.op in KEY_POSITION:
@@ -26,10 +27,6 @@ def rewrite_idioms(graph: Graph) -> None:
         elif node.op is aten.add.Tensor and len(node.operands) == len(node.args) == 2:
             _join_slices(node)
     graph.prune()
-
-
-def _become(node: Node, op: object, *args: object, operands: list[Value]) -> None:
-    node.op, node.args, node.kwargs, node.operands = op, args, {}, operands
 
 
 def _group_heads(node: Node, users: dict[Value, list[Node]], outputs: set[Value]) -> None:
@@ -56,7 +53,7 @@ def _group_heads(node: Node, users: dict[Value, list[Node]], outputs: set[Value]
     node.rewire([*node.operands[:at], key, value, *node.operands[at + 2 :]])
     for grad, total in sums.items():
         grad.shape, grad.like = grads[grad].shape, grads[grad]
-        _become(total, aten.view.default, grad, list(total.made[0].shape), operands=[grad])
+        total.become(aten.view.default, grad, list(total.made[0].shape))
 
 
 def _unrepeated(heads: Value) -> Value | None:
@@ -87,4 +84,4 @@ def _join_slices(node: Node) -> None:
         pieces.append((dim % len(shape), *slice(start, stop).indices(shape[dim])[:2], piece))
     (dim, start, middle, first), (other, resumed, stop, second) = sorted(pieces, key=lambda p: p[1])
     if (dim, start, middle, stop) == (other, 0, resumed, shape[dim]) and 0 < middle < stop:
-        _become(node, aten.cat.default, [first, second], dim, operands=[first, second])
+        node.become(aten.cat.default, [first, second], dim)

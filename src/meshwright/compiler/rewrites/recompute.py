@@ -5,19 +5,18 @@ Random keys are not drawn again, so dropout masks stay the same.
 
 from __future__ import annotations
 
-from collections.abc import Collection
-
 from meshwright.capture.ir import Graph, Node, Role, Source, Value
+from meshwright.compiler.setup import Setup
 
 
-def recompute(graph: Graph, modules: Collection[str]) -> None:
+def recompute(graph: Graph, setup: Setup) -> None:
     region_at: dict[int, int] = {}
     for call in sorted(graph.calls, key=lambda call: call.begin - call.end):  # outermost first
-        if call.name in modules and call.begin not in region_at:
+        if call.name in setup.recomputed and call.begin not in region_at:
             region_at |= dict.fromkeys(range(call.begin, call.end), call.begin)
     if not region_at:
         return
-    costly = graph.dependents(graph.sources(Source.PARAMETER).values())
+    learnt = graph.dependents(graph.sources(Source.PARAMETER).values())
     again: dict[Value, Value] = {}
     nodes: list[Node] = []
 
@@ -26,7 +25,7 @@ def recompute(graph: Graph, modules: Collection[str]) -> None:
         return (
             node is not None
             and node.role is Role.FORWARD
-            and value in costly
+            and value in learnt
             and value not in again
             and node.stage == user.stage
             and region_at.get(node.position) == region_at[user.position]

@@ -13,11 +13,12 @@ from torch import Tensor
 
 from meshwright.capture.inline import inline
 from meshwright.capture.ir import Graph, Node, Value
+from meshwright.compiler.setup import Setup
 
 aten = torch.ops.aten
 
 
-def rewrite_row_picks(graph: Graph) -> None:
+def rewrite_row_picks(graph: Graph, setup: Setup) -> None:
     replaced: dict[Value, Value] = {}
     nodes = []
     for node in graph.nodes:

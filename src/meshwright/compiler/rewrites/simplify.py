@@ -10,13 +10,14 @@ from typing import Any
 import torch
 
 from meshwright.capture.ir import Graph, Node, Value
+from meshwright.compiler.setup import Setup
 from meshwright.rules.call import hashable
 
 aten = torch.ops.aten
 _RESHAPES = ("view", "_unsafe_view", "squeeze", "unsqueeze")
 
 
-def simplify(graph: Graph) -> None:
+def simplify(graph: Graph, setup: Setup) -> None:
     same: dict[Value, Value] = {}
     computed: dict[Any, Node] = {}
     kept = []
@@ -53,8 +54,7 @@ def _join_reshapes(node: Node) -> None:
     # Views across roles stay apart: backward then reuses what forward had to gather.
     if source.node and _is_reshape(source.node) and source.node.role is node.role:
         source = source.node.operands[0]
-    node.op, node.args, node.kwargs = aten.view.default, (source, list(node.made[0].shape)), {}
-    node.operands = [source]
+    node.become(aten.view.default, source, list(node.made[0].shape))
 
 
 def _divide_before_expanding(node: Node) -> list[Node]:
@@ -65,7 +65,7 @@ def _divide_before_expanding(node: Node) -> list[Node]:
     (small,), (result,) = maker.operands, node.made
     quotient = Value(small.shape, result.dtype, result.device)
     division = node.serving(node.op, (small, *node.args[1:]), [quotient])
-    node.op, node.args, node.operands = maker.op, (quotient, list(result.shape)), [quotient]
+    node.become(maker.op, quotient, list(result.shape))
     return [division]
 
 

@@ -8,20 +8,20 @@ those of a weight with several uses, and of microbatches that were captured one 
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from typing import Any
-
 import torch
 
 from meshwright.capture.ir import Graph, Node, Sink, Value
+from meshwright.compiler.setup import Setup
 
 aten = torch.ops.aten
 SHORT_FLOATS = (torch.bfloat16, torch.float16)
 
 
-def widen_sums(graph: Graph, keys: Collection[tuple[Sink, Any]]) -> None:
-    """These outputs become fp32 if they are sums of short floats."""
-    keys = [key for key in keys if _is_short_sum(graph.outputs[key].node)]
+def widen_sums(graph: Graph, setup: Setup) -> None:
+    sinks = (Sink.GRADIENT, Sink.RESULT) if setup.is_unrolled else (Sink.GRADIENT,)
+    outputs = graph.outputs if setup.microbatches > 1 else {}
+    keys = [key for key, value in outputs.items() if key[0] in sinks and _is_short_sum(value.node)]
+    graph.narrowed = {key: graph.outputs[key].dtype for key in keys}
     needed = {graph.outputs[key] for key in keys}
     if not needed:
         return

@@ -6,20 +6,20 @@ only for an output: a model that needs them joined earlier cannot be microbatche
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from itertools import pairwise
 
 import torch
 
-from meshwright.capture.ir import Builtin, Graph, Node, Role, Sink, Value
+from meshwright.capture.ir import Builtin, Graph, Node, Role, Sink, Source, Value
 from meshwright.compiler.rewrites.widen import SHORT_FLOATS, conversion
+from meshwright.compiler.setup import MICROBATCH_AXIS, Setup
 from meshwright.compiler.spmd.propagate import batch_only, decide_node, usable
 from meshwright.errors import InexactError
 from meshwright.layout.layout import Layout
-from meshwright.layout.mesh import MICROBATCH_AXIS
 from meshwright.layout.placement import REPLICATE, SUM, Partial, Split
 from meshwright.layout.reshard import Move, ReshardStep, plan_reshard
+from meshwright.layout.storage import update_layout
 from meshwright.tensor.whole import warn_gathered
 
 
@@ -36,18 +36,8 @@ class NeedsWholeBatch(InexactError):
         )
 
 
-def partition(
-    graph: Graph,
-    early: Mapping[Value, Layout],
-    gradients: Mapping[str, Layout],
-    dtypes: Mapping[Any, torch.dtype],
-    zero: int,
-) -> None:
-    """`early` values change layout as they are made.
-
-    `gradients` says how those end up, and `dtypes` in which dtype each output does.
-    """
-    _Partition(graph, gradients, dtypes, zero).run(early)
+def partition(graph: Graph, setup: Setup) -> None:
+    _Partition(graph, setup).run()
 
 
 def _whole_in_time(layout: Layout) -> Layout:
@@ -55,23 +45,17 @@ def _whole_in_time(layout: Layout) -> Layout:
 
 
 class _Partition:
-    def __init__(
-        self,
-        graph: Graph,
-        gradients: Mapping[str, Layout],
-        dtypes: Mapping[Any, torch.dtype],
-        zero: int,
-    ) -> None:
-        self.graph, self.gradients, self.dtypes, self.zero = graph, gradients, dtypes, zero
-        self.timeless = batch_only(graph)
+    def __init__(self, graph: Graph, setup: Setup) -> None:
+        self.graph, self.setup = graph, setup
+        self.batch_only = batch_only(graph)
         self.nodes: list[Node] = []
         self.versions: dict[tuple[Value, Layout | torch.dtype, int | None], Value] = {}
         self.summed: dict[Value, Node] = {}
         """What exists only after the last microbatch, with the op that first mixed the rows."""
 
-    def run(self, early: Mapping[Value, Layout]) -> None:
-        graph = self.graph
-        for value in self.timeless:
+    def run(self) -> None:
+        graph, early = self.graph, self.graph.early
+        for value in self.batch_only:
             value.layout = _whole_in_time(value.placed)
         sinks: dict[Value, list[tuple[Sink, str]]] = {}
         for key, value in graph.outputs.items():
@@ -86,7 +70,7 @@ class _Partition:
             for value in node.made:
                 if value in early:
                     target = (
-                        _whole_in_time(early[value]) if value in self.timeless else early[value]
+                        _whole_in_time(early[value]) if value in self.batch_only else early[value]
                     )
                     current[value] = self._as(value, target, node)
                 self._deliver(current.get(value, value), sinks.get(value, []), node)
@@ -96,7 +80,7 @@ class _Partition:
     def _add(self, node: Node) -> None:
         decision = node.decision
         assert decision is not None
-        if self.timeless.issuperset(node.operands):
+        if self.batch_only.issuperset(node.operands):
             decision = node.decision = replace(
                 decision,
                 operands=tuple(map(_whole_in_time, decision.operands)),
@@ -125,13 +109,17 @@ class _Partition:
     def _deliver(self, value: Value, keys: list[tuple[Sink, str]], node: Node) -> None:
         for sink, key in keys:
             if sink is Sink.GRADIENT:
-                target = self.gradients[key]
+                weight = self.graph.inputs[Source.PARAMETER, key]
+                target = weight.placed
+                if self.setup.shards_update:
+                    target = update_layout(target, weight.dtype.itemsize)
             elif sink is Sink.RESULT and value.shape:
                 target = _whole_in_time(value.placed.reduced())
             else:
                 target = Layout.replicated(value.placed.grid, value.shape)
             placed = self._as(value, target, node, may_join=sink is not Sink.GRADIENT)
-            self.graph.outputs[sink, key] = self._converted(placed, self.dtypes[sink, key], node)
+            dtype = self.graph.narrowed.get((sink, key), value.dtype)
+            self.graph.outputs[sink, key] = self._converted(placed, dtype, node)
 
     def _as(self, value: Value, target: Layout, user: Node, may_join: bool = False) -> Value:
         if value.layout is target:
@@ -167,13 +155,13 @@ class _Partition:
         if before == after:
             return plan_reshard(source, target)
         # From ZeRO-2 on, each microbatch's gradient is scattered before it is added up.
-        is_last = isinstance(before, Partial) and self.zero >= 2 and bool(source.shape)
-        middle = (
-            target.placing(MICROBATCH_AXIS, before)
-            if is_last
-            else source.placing(MICROBATCH_AXIS, after)
-        )
-        return plan_reshard(source, middle) + plan_reshard(middle, target)
+        scattered = source
+        if isinstance(before, Partial) and self.setup.zero >= 2:
+            for name in source.grid.names:
+                is_cut = isinstance(target.on(name), Split)
+                scattered = scattered.placing(name, target.on(name)) if is_cut else scattered
+        stops = source, scattered, scattered.placing(MICROBATCH_AXIS, after), target
+        return tuple(step for pair in pairwise(stops) for step in plan_reshard(*pair))
 
     def _take(self, value: Value, step: ReshardStep, user: Node, may_join: bool) -> Value:
         result = value.twin(layout=step.target)
@@ -184,12 +172,12 @@ class _Partition:
             if not is_sum and not (may_join and step.move is Move.ALL_GATHER):
                 raise NeedsWholeBatch(user)
             op, maker = Builtin.ACCUMULATE if is_sum else Builtin.JOIN, value.node or user
-            self.nodes.append(maker.serving(op, [value], [result], detail=step))
+            self.nodes.append(maker.serving(op, [value], [result], steps=(step,)))
             self.summed[result] = maker
             return result
-        if value in self.timeless and not isinstance(
+        if value in self.batch_only and not isinstance(
             step.target.on(MICROBATCH_AXIS), Split | Partial
         ):
-            self.timeless.add(result)
-        self._append(user.serving(Builtin.RESHARD, [value], [result], detail=step))
+            self.batch_only.add(result)
+        self._append(user.serving(Builtin.RESHARD, [value], [result], steps=(step,)))
         return result

@@ -12,9 +12,12 @@ import torch
 
 from meshwright.capture.inline import inline
 from meshwright.capture.ir import Graph, Node, Role, Sink, Source, Value
+from meshwright.compiler.setup import MICROBATCH_AXIS, Setup
 from meshwright.layout.layout import Layout
-from meshwright.layout.mesh import DATA_AXIS, MICROBATCH_AXIS, TENSOR_AXIS, Grid
-from meshwright.layout.placement import REPLICATE, Partial, Split
+from meshwright.layout.mesh import Grid
+from meshwright.layout.placement import REPLICATE, Partial, Shard, Split
+from meshwright.layout.roles import AxisRole
+from meshwright.layout.storage import compute_layout
 from meshwright.rules.call import OpCall, Operand, Result, hashable, map_leaves
 from meshwright.rules.constraint import lay_out_like
 from meshwright.rules.solver import Decision, decide
@@ -32,13 +35,18 @@ def batch_only(graph: Graph) -> set[Value]:
 
 def usable(value: Value, layout: Layout) -> Layout:
     """A weight as ops see it: ZeRO's cut is only for storage."""
-    return (
-        layout.placing(DATA_AXIS, REPLICATE) if value.node is None and value.is_weight else layout
-    )
+    return compute_layout(layout) if value.node is None and value.is_weight else layout
 
 
-def propagate(graph: Graph, grid: Grid) -> dict[Value, Layout]:
-    """Returns the values that must take another layout as soon as they are made."""
+def propagate(graph: Graph, setup: Setup) -> None:
+    grid = setup.grid
+    for key, value in graph.inputs.items():
+        layout = setup.layouts.get(key) or Layout.replicated(grid, value.shape)
+        layout = layout.reduced().moved(grid)
+        if key[0] is Source.BATCH and key[1] in setup.rows and not setup.is_unrolled:
+            layout = layout.cut_over(AxisRole.ROWS, Shard(0)).requesting(MICROBATCH_AXIS, Shard(0))
+        value.layout = layout
+        value.is_weight = key[0] is Source.PARAMETER or key in setup.frozen_inputs
     early: dict[Value, set[str]] = {}
     while True:
         sweep = _Sweep(graph, grid, early)
@@ -49,11 +57,7 @@ def propagate(graph: Graph, grid: Grid) -> dict[Value, Layout]:
         for value, axes in shared.items():
             early.setdefault(value, set()).update(axes)
     _narrow(graph, grid)
-    return {
-        value: layout
-        for value, layout in sweep.seen.items()
-        if value.node and value in sweep.changed
-    }
+    graph.early = {v: layout for v, layout in sweep.seen.items() if v.node and v in sweep.changed}
 
 
 class _Sweep:
@@ -61,7 +65,7 @@ class _Sweep:
         self.graph, self.grid, self.early = graph, grid, early
         self.seen = {value: usable(value, value.placed) for value in graph.inputs.values()}
         self.changed: set[Value] = set()
-        self.costly = set(graph.sources(Source.PARAMETER).values())
+        self.learnt = set(graph.sources(Source.PARAMETER).values())
         self.replaced: dict[Value, Value] = {}
 
     def run(self) -> None:
@@ -83,15 +87,14 @@ class _Sweep:
 
     def _pin(self, node: Node) -> None:
         """A gradient that must lie like a forward value is an alias with that demand."""
-        gradient, model = node.operands
-        node.op, node.args, node.operands = torch.ops.aten.alias.default, (gradient,), [gradient]
-        node.detail = model
+        gradient, node.follows = node.operands
+        node.become(torch.ops.aten.alias.default, gradient)
 
     def _decide(self, node: Node) -> Decision:
         held = [self.seen[operand] for operand in node.operands]
-        if isinstance(node.detail, Value) and node.detail in self.seen:
-            model = self.seen[node.detail].reduced()
-            held = [held[0].placing(TENSOR_AXIS, model.on(TENSOR_AXIS))]
+        if node.follows is not None and node.follows in self.seen:
+            for axis in self.grid.axes(AxisRole.TENSOR):
+                held = [held[0].placing(axis, self.seen[node.follows].reduced().on(axis))]
         if len(held) > 1:  # sums over microbatches are finished before they meet anything else
             held = [_summed(layout, MICROBATCH_AXIS) for layout in held]
         likes = [result and result.like for result in node.results]
@@ -103,16 +106,16 @@ class _Sweep:
 
     def _accept(self, node: Node, decision: Decision) -> None:
         node.decision = decision
-        is_costly = not self.costly.isdisjoint(node.operands)
+        is_learnt = not self.learnt.isdisjoint(node.operands)
         is_weight = any(v.is_weight for v in node.operands) and all(
-            v.is_weight or not (v.shape or v in self.costly) for v in node.operands
+            v.is_weight or not (v.shape or v in self.learnt) for v in node.operands
         )
         for value, layout in zip(node.results, decision.results, strict=True):
             if value is None or layout is None:
                 continue
             value.layout, value.is_weight = layout, is_weight
-            if is_costly:
-                self.costly.add(value)
+            if is_learnt:
+                self.learnt.add(value)
             else:
                 layout = _summed(layout, MICROBATCH_AXIS)
             for axis in self.early.get(value, ()):

@@ -29,8 +29,9 @@ from torch.utils.data import (
 from meshwright.comm import world
 from meshwright.errors import LayoutError
 from meshwright.layout.layout import Layout
-from meshwright.layout.mesh import DATA_AXIS, Grid, Mesh
+from meshwright.layout.mesh import Grid, Mesh
 from meshwright.layout.placement import Shard
+from meshwright.layout.roles import AxisRole
 from meshwright.tensor.nested import leaves_of, map_tensors
 from meshwright.tensor.sharded import FromLocal, relayout
 from meshwright.train.loader.examples import pack, unpack
@@ -41,7 +42,7 @@ _STACKABLE = (Tensor, numpy.ndarray, numpy.number, numpy.bool_, int, float)
 
 
 def shard_loader(loader: Iterable[Any], mesh: Mesh) -> Iterable[Any]:
-    """Yield the loader's batches, with their rows sharded over `dp`. Rank 0's order wins.
+    """Yield the loader's batches, with their rows sharded over the mesh. Rank 0's order wins.
 
     Only a DataLoader with a batch sampler and PyTorch's own `__iter__` can skip rows; any other
     loader is returned as it is, and its batches are split after loading.
@@ -123,7 +124,7 @@ def _loads_batches(dataset: Any) -> bool:
 class _Requests:
     def __init__(self, loader: DataLoader[Any], grid: Grid) -> None:
         self.loader, self.grid, self.epoch = loader, grid, 0
-        self.loads_all = grid.size(DATA_AXIS) == 1
+        self.loads_all = grid.ways(AxisRole.ROWS) == 1
         self.pending: deque[_BatchOrder] = deque()
         """Those that are being served, oldest first."""
 
@@ -153,7 +154,7 @@ def _draws_apart(loader: DataLoader[Any]) -> bool:
 
 
 def _rows(grid: Grid, shape: Iterable[int]) -> Layout:
-    return Layout.replicated(grid, list(shape)).requesting(DATA_AXIS, Shard(0))
+    return Layout.replicated(grid, list(shape)).cut_over(AxisRole.ROWS, Shard(0))
 
 
 def _unchanged(served: Any) -> Any:
@@ -211,7 +212,7 @@ class _ShardedLoader:
         return FromLocal.apply((tensor if request.own else tensor[:0]).to(self._device), layout)
 
     def _swapped(self, packed: bytes, sizes: dict[int, int]) -> list[Any]:
-        line = self._grid.line(world.rank(), self._grid.names.index(DATA_AXIS))
+        line = self._grid.peers(world.rank(), AxisRole.ROWS)
         buffers = [bytearray(sizes[peer]) for peer in line]
         mine, *theirs = [
             torch.frombuffer(buffer, dtype=torch.uint8) for buffer in (bytearray(packed), *buffers)

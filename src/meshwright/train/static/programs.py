@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import itertools
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from meshwright import _torch
-from meshwright.capture.batches import row_tensors
 from meshwright.capture.garbage import collecting_once
 from meshwright.capture.ir import Source
 from meshwright.capture.outline import graph_of
 from meshwright.compiler.codegen.inductor import check_compiler
-from meshwright.compiler.driver import Setup
-from meshwright.compiler.rewrites.causal import find_causal_attention
-from meshwright.placement.arrange import recomputed_modules
+from meshwright.compiler.driver import compile_step
+from meshwright.errors import MeshwrightError
+from meshwright.layout.storage import update_layout
+from meshwright.placement.arrange import shards_update, step_setup
 from meshwright.placement.split import Splitter
 from meshwright.plan.parallelized import Parallel
 from meshwright.tensor.nested import tensors_of
 from meshwright.tensor.sharded import ShardedTensor, layout_of
-from meshwright.train.shared_update import shared_layouts
 from meshwright.train.static.program import Program
 from meshwright.train.static.recording import Compiled, Recording
 from meshwright.train.update import Update
@@ -32,12 +32,18 @@ _CACHED_NODES = 200_000
 
 
 class Programs:
-    def __init__(
-        self, model: nn.Module, state: Parallel, update: Update | None, inductor: bool
-    ) -> None:
+    def __init__(self, model: nn.Module, state: Parallel, update: Update, inductor: bool) -> None:
         self.model, self.state, self.update, self.inductor = model, state, update, inductor
         self.cache: dict[Any, Compiled] = {}
         self._clock = itertools.count(1)
+        self.shards_update = shards_update(type(update.optimizer), state.device.type)
+        for name, weight in model.named_parameters() if self.shards_update else ():
+            stored = vars(weight)["_spec"].layout if getattr(weight, "_overlaps", False) else None
+            if stored and update_layout(stored, weight.itemsize) is not stored:
+                raise MeshwrightError(
+                    f"{name} shares memory with another tensor, and the ranks of a static step "
+                    "would each update only some of it: use TrainStep(static=False)"
+                )
         if inductor:
             check_compiler(state.device)
 
@@ -91,28 +97,25 @@ class Programs:
         graph = graph_of(recording.outline, state.device, lifted)
         if trains and state.stages.points and not self.cache:  # later steps may skip a module
             Splitter(model, graph).running(state.stages.points)
-        if not is_sample:
-            find_causal_attention(graph)
         parameters = {
             name: given[Source.PARAMETER, name] for name in graph.sources(Source.PARAMETER)
         }
         sharded = {key: t for key, t in given.items() if isinstance(t, ShardedTensor)}
-        setup = Setup(
-            state.grid,
-            state.stages,
-            {
+        setup = replace(
+            step_setup(model, state.grid, state.plan, state.stages, {}, batch),
+            layouts={
                 key: t._spec.layout if key[0] is Source.PARAMETER else layout_of(t)
                 for key, t in sharded.items()
             },
-            frozenset() if recording.is_in_parts else row_tensors(batch),
-            recording.microbatches,
-            state.plan.zero,
-            recomputed_modules(model, state.plan),
-            frozenset(key for key, tensor in sharded.items() if tensor._spec.operand.is_weight),
-            shared_layouts(self.update.optimizer, parameters) if self.update else {},
-            self.inductor and not is_sample,
+            microbatches=recording.microbatches,
+            shards_update=self.shards_update,
+            frozen_inputs=frozenset(key for key, t in sharded.items() if t._spec.operand.is_weight),
+            is_unrolled=recording.is_in_parts,
+            is_resized=is_sample,
+            inductor=self.inductor and not is_sample,
         )
-        return Program(graph, parameters, setup, state, self.update if trains else None)
+        updates = [phase.__name__ for phase in self.update.phases()] if trains else []
+        return Program(compile_step(graph, setup), parameters, state, updates)
 
 
 def _given(recording: Recording, batch: Any) -> dict[tuple[Source, Any], torch.Tensor]:

@@ -79,7 +79,7 @@ class Recording:
 
 
 @dataclass
-class Call:
+class StepCall:
     recording: Recording
     batch: Any
     rebound: Rebound = field(default_factory=dict)

@@ -12,12 +12,12 @@ import logging
 import random
 import zlib
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
-from meshwright.capture.ir import Graph, Source
+from meshwright.capture.ir import Source
 from meshwright.capture.sizes import Domain, Pattern, Point, Shapes
 from meshwright.capture.state.guards import Guards
 from meshwright.capture.state.journal import Reason
@@ -28,6 +28,7 @@ from meshwright.compiler.dynamic_shapes.interpolate import (
     are_independent,
 )
 from meshwright.train.static.recording import Compiled, Recording
+from meshwright.train.static.sampler import Sampler
 
 _SHAPES_TO_GENERALIZE = 3
 _MOST_DOMAINS, _MOST_FAMILIES, _MOST_FAILURES = 4, 16, 4
@@ -37,20 +38,11 @@ _REACH = 12
 _log = logging.getLogger("meshwright")
 
 
-class Builder(NamedTuple):
-    """How to capture and compile the step that is being asked for, on other shapes."""
-
-    trace: Callable[[Domain], tuple[Graph, Guards]]
-    compile: Callable[[Shapes], Recording]
-    periods: Callable[[Pattern], list[Point]]
-    """To try in turn: for each symbol, the step in which its cuts grow evenly."""
-
-
 class ProgramFamily:
-    def __init__(self, domain: Domain, near: Point, period: Point, builder: Builder) -> None:
+    def __init__(self, domain: Domain, near: Point, period: Point, sampler: Sampler) -> None:
         self.domain, self._near, self._period = domain, near, period
         points = _samples(domain, near, period)
-        self._first, *others = [builder.compile(domain.pattern.shapes(point)) for point in points]
+        self._first, *others = [sampler.compile(domain.pattern.shapes(point)) for point in points]
         if not all(_same_constants(self._first, other) for other in others):
             raise UnlikeError
         programs = [sample.compiled.program for sample in (self._first, *others)]
@@ -89,16 +81,16 @@ class Resizing:
         guards = [known.effects.guards] if known else self._guards
         return not any(isinstance(each.check(), Reason) for each in guards)
 
-    def get(self, shapes: Shapes, builder: Builder) -> Recording | None:
+    def get(self, shapes: Shapes, sampler: Sampler) -> Recording | None:
         """None if these shapes need a program of their own."""
-        program = self._resized.pop(shapes, None) or self._resize(shapes, builder)
+        program = self._resized.pop(shapes, None) or self._resize(shapes, sampler)
         if program is not None:
             self._resized[shapes] = program
             if len(self._resized) > _KEPT_SIZES:
                 self._resized.popitem(last=False)
         return program
 
-    def _resize(self, shapes: Shapes, builder: Builder) -> Recording | None:
+    def _resize(self, shapes: Shapes, sampler: Sampler) -> Recording | None:
         domain, point = next(self._containing(shapes), (None, ()))
         for family in self._families:
             if family.domain is domain and family.covers(point):
@@ -107,11 +99,11 @@ class Resizing:
             return None
         try:
             if domain is None:
-                if not self._add_domain(shapes, builder):
+                if not self._add_domain(shapes, sampler):
                     return None
                 domain, point = next(self._containing(shapes))
             assert domain is not None
-            self._families.append(_family(domain, point, builder))
+            self._families.append(_family(domain, point, sampler))
         except Exception:  # not all model code takes symbolic sizes, and it fails in any way
             _log.debug("shapes %s get a program of their own", shapes, exc_info=True)
             self._failures += 1
@@ -123,7 +115,7 @@ class Resizing:
             if (point := domain.pattern.point(shapes)) and point in domain:
                 yield domain, point
 
-    def _add_domain(self, shapes: Shapes, builder: Builder) -> bool:
+    def _add_domain(self, shapes: Shapes, sampler: Sampler) -> bool:
         if len(self._domains) >= _MOST_DOMAINS:
             return False
         others = [each for each in self._unserved if each != shapes]
@@ -134,7 +126,7 @@ class Resizing:
             return False
         self._unserved = []
         domain = Domain(pattern, point)
-        graph, guards = builder.trace(domain)
+        graph, guards = sampler.trace(domain)
         domain.learn(graph)
         self._guards.append(guards)
         self._domains.append(domain)
@@ -156,14 +148,14 @@ def _same_constants(one: Recording, other: Recording) -> bool:
     )
 
 
-def _family(domain: Domain, point: Point, builder: Builder) -> ProgramFamily:
-    *first, last = builder.periods(domain.pattern)
+def _family(domain: Domain, point: Point, sampler: Sampler) -> ProgramFamily:
+    *first, last = sampler.periods(domain.pattern)
     for period in first:
         try:
-            return ProgramFamily(domain, point, period, builder)
+            return ProgramFamily(domain, point, period, sampler)
         except UnlikeError:
             continue
-    return ProgramFamily(domain, point, last, builder)
+    return ProgramFamily(domain, point, last, sampler)
 
 
 def _samples(domain: Domain, near: Point, period: Point) -> list[Point]:

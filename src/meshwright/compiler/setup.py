@@ -1,0 +1,44 @@
+"""All that the passes know beside the graph. It involves no ranks and no values."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from meshwright.capture.ir import Source
+from meshwright.layout.layout import Layout
+from meshwright.layout.mesh import Grid
+from meshwright.plan.parallelized import Stages
+
+MICROBATCH_AXIS = "microbatch"
+"""An axis in time: the compiler cuts the batch over it, but it has no ranks of its own."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    mesh: Grid
+    stages: Stages
+    layouts: Mapping[tuple[Source, Any], Layout]
+    """Of the parameters, each on its stage's grid, and of other inputs that are not replicated."""
+    rows: frozenset[int]
+    """The batch's tensors that have its rows, by index."""
+    microbatches: int = 1
+    zero: int = 0
+    recomputed: frozenset[str] = frozenset()
+    shards_update: bool = False
+    """Whether large gradients end up as ZeRO-1 stores them, even at level 0."""
+    frozen_inputs: frozenset[tuple[Source, Any]] = frozenset()
+    """External tensors that are another model's weights."""
+    is_unrolled: bool = False
+    """Whether the graph was captured microbatch by microbatch, and so is not cut again."""
+    is_resized: bool = False
+    """Whether the program is to serve other sizes too, and so must not be tuned to its own."""
+    inductor: bool = False
+
+    @property
+    def grid(self) -> Grid:
+        """All stages are partitioned on this: a stage's axes, then the microbatch axis."""
+        stage, count = self.mesh.stage(0), 1 if self.is_unrolled else self.microbatches
+        ranks = tuple(range(len(stage.ranks) * count))
+        return Grid((*stage.names, MICROBATCH_AXIS), (*stage.sizes, count), ranks)

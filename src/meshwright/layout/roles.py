@@ -1,0 +1,31 @@
+"""What each axis of a training mesh does. Nothing below the command line knows an axis by name."""
+
+from enum import Flag, auto
+
+
+class AxisRole(Flag):
+    NONE = 0
+    ROWS = auto()
+    """Cuts the batch's rows."""
+    STORAGE = auto()
+    """ZeRO stores weights, gradients and optimizer state cut over it, and gathers them for use."""
+    TENSOR = auto()
+    """Cuts weights, which are used as they lie."""
+    STAGES = auto()
+    """Each of its ranks runs other layers."""
+
+
+ROLES = {
+    "pp": AxisRole.STAGES,
+    "replica": AxisRole.ROWS,
+    "dp": AxisRole.ROWS | AxisRole.STORAGE,
+    "tp": AxisRole.TENSOR,
+}
+"""From the axis that exchanges least, whose ranks may lie farthest apart."""
+
+AXIS_NAMES = f"{', '.join([*ROLES][:-1])} and {[*ROLES][-1]}"
+
+
+def role_of(axis: str) -> AxisRole:
+    """A mesh of sharded tensors may have other axes, which have none."""
+    return ROLES.get(axis, AxisRole.NONE)

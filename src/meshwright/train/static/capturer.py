@@ -1,0 +1,87 @@
+"""Capturing a parallelized model's step: whole, or microbatch by microbatch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+from torch import nn
+
+from meshwright.capture.batches import batch_size, row_tensors
+from meshwright.capture.capture import Captured, Part, capture
+from meshwright.capture.failures import RUN_EAGERLY
+from meshwright.capture.garbage import collecting_once
+from meshwright.capture.state.stand_ins import Purpose
+from meshwright.eager.hooks import check_buffers_filled
+from meshwright.eager.parameters import outside_parameters
+from meshwright.errors import MeshwrightError
+from meshwright.layout.cut import even_sizes
+from meshwright.layout.roles import AxisRole
+from meshwright.plan.parallelized import Parallel
+from meshwright.rules.constraint import constrain_rows
+from meshwright.tensor.nested import replacing_tensors, tensors_of
+from meshwright.tensor.sharded import ShardedTensor
+from meshwright.train.static.recording import Recording
+from meshwright.train.static.request import StepRequest, Task
+
+
+@dataclass
+class Capturer:
+    model: nn.Module
+    state: Parallel
+    optimizer: Any
+    loss_fn: Any
+    unfused: set[Task] = field(default_factory=set)
+
+    @collecting_once()
+    def record(
+        self, request: StepRequest, batch: Any, purpose: Purpose, in_parts: bool = False
+    ) -> tuple[Captured, Recording]:
+        """With `in_parts`, each microbatch is a batch of its own; a prediction has only one."""
+        rows, most = batch_size(batch) or 1, self.state.plan.microbatches
+        microbatches = min(most, -(-rows // self.state.grid.ways(AxisRole.ROWS)))
+        parts: list[Part] = []
+        if in_parts and request.task is Task.PREDICT:
+            microbatches = 1
+        elif in_parts:
+            sizes = even_sizes(rows, microbatches := min(most, rows))
+            starts = accumulate(sizes, initial=0)
+            parts = [partial(_rows, at, size, rows) for at, size in zip(starts, sizes)]
+        captured = self.run_python(request, batch, purpose, parts=parts)
+        return captured, Recording.of(captured, microbatches, bool(parts))
+
+    def run_python(
+        self, request: StepRequest, batch: Any, purpose: Purpose, **options: Any
+    ) -> Captured:
+        model, state = self.model, self.state
+        check_buffers_filled(model)
+        parameters = dict(model.named_parameters()) | outside_parameters(model, self.optimizer)
+        for name, parameter in parameters.items():
+            if not isinstance(parameter, ShardedTensor):
+                raise MeshwrightError(f"{name} is computed from other tensors: {RUN_EAGERLY}")
+        captured = capture(
+            model,
+            request.function,
+            batch,
+            state.device,
+            purpose=purpose,
+            roots=[self.loss_fn],
+            parameters=parameters,
+            backward=request.trains,
+            scale=state.loss_scale.scale if state.loss_scale else None,
+            unfused=request.task in self.unfused,
+            **options,
+        )
+        self.unfused |= {request.task} if captured.is_unfused else set()
+        return captured
+
+
+def _rows(start: int, size: int, total: int, batch: Any) -> tuple[Any, float]:
+    rows = row_tensors(batch)
+    tensors = [
+        constrain_rows(tensor[start : start + size]) if index in rows else tensor
+        for index, tensor in enumerate(tensors_of(batch))
+    ]
+    return replacing_tensors(batch, tensors), size / total

@@ -1,0 +1,214 @@
+"""Each pass, before and after. `EXPECTTEST_ACCEPT=1` rewrites the expected text."""
+
+import torch
+import torch.nn.functional as F
+from expecttest import assert_expected_inline
+from torch import nn
+
+import meshwright as mw
+from compiling import pass_by_pass, shown
+from meshwright.compiler.driver import RANK_PASSES, STEP_PASSES
+
+X = torch.ones(5, 4)
+STAGES = mw.Plan(split={"1": mw.SplitPoint.BEGINNING}, microbatches=2)
+
+
+def layers(count=1):
+    return nn.Sequential(*[nn.Linear(4, 4, bias=False) for _ in range(count)])
+
+
+def total(model, x):
+    return model(x).sum()
+
+
+def after(name, model, axes=None, plan=None, loss_fn=total, batch=X):
+    return shown(pass_by_pass(model, batch, axes or {"dp": 1}, plan, loss_fn), name)
+
+
+def test_every_pass_has_a_test():
+    assert {f"test_{run.__name__}" for run in (*STEP_PASSES, *RANK_PASSES)} <= set(globals())
+
+
+def test_find_causal_attention():
+    def loss(model, x):
+        heads = model(x)[None, None]
+        return F.scaled_dot_product_attention(
+            heads, heads, heads, torch.ones(5, 5).tril() > 0
+        ).sum()
+
+    assert_expected_inline(after("find_causal_attention", layers(), loss_fn=loss), """\
+- F  %10, %11 = _scaled_dot_product_flash_attention_for_cpu(%3, %3, %3, %9)
++ F  %10, %11 = _scaled_dot_product_flash_attention_for_cpu(%3, %3, %3)
+- B  %15, %16, %17 = _scaled_dot_product_flash_attention_for_cpu_backward(%14, %3, %3, %3, %10, %11, %9)
++ B  %15, %16, %17 = _scaled_dot_product_flash_attention_for_cpu_backward(%14, %3, %3, %3, %10, %11)
+""")
+
+
+def test_assign_stages():
+    assert_expected_inline(after("assign_stages", layers(2), {"pp": 2}, STAGES), """\
+- F  %2 = t(1.weight)
+- F  %3 = mm(%1, %2)
+- F  %4 = sum(%3)
+- B  %5 = ones()
+- B  %6 = expand(%5)
+- B  %7 = t(%6)
+- B  %8 = mm(%7, %1)
+- B  %9 = t(%8)
+- B  %10 = t(%2)
+- B  %11 = mm(%6, %10)
+- B  %12 = t(%9)
++ F stage 1  %2 = t(1.weight)
++ F stage 1  %3 = mm(%1, %2)
++ F stage 1  %4 = sum(%3)
++ B stage 1  %5 = ones()
++ B stage 1  %6 = expand(%5)
++ B stage 1  %7 = t(%6)
++ B stage 1  %8 = mm(%7, %1)
++ B stage 1  %9 = t(%8)
++ B stage 1  %10 = t(%2)
++ B stage 1  %11 = mm(%6, %10)
++ B stage 1  %12 = t(%9)
+""")
+
+
+def test_rewrite_row_picks():
+    loss = lambda model, x: model(x)[torch.arange(5), x.argmax(1)].sum()
+    assert_expected_inline(after("rewrite_row_picks", layers(), loss_fn=loss), """""")
+
+
+def test_simplify():
+    def loss(model, x):
+        y = model(x.t().t().view(20).view(5, 4))
+        return (y.sin() + y.sin()).sum()
+
+    assert_expected_inline(after("simplify", layers(), loss_fn=loss), """\
+- F  %0 = t(batch0)
+- F  %1 = t(%0)
+- F  %2 = view(%1)
+- F  %3 = view(%2)
+- F  %5 = mm(%3, %4)
++ F  %5 = mm(batch0, %4)
+- F  %7 = sin(%5)
+- F  %8 = add(%6, %7)
++ F  %8 = add(%6, %6)
+- B  %14 = cos(%5)
+- B  %15 = mul(%11, %14)
+- B  %16 = add(%13, %15)
++ B  %16 = add(%13, %13)
+- B  %18 = mm(%17, %3)
+- B  %19 = t(%18)
+- B  %20 = t(%19)
++ B  %18 = mm(%17, batch0)
+""")
+
+
+def test_rewrite_idioms():
+    def loss(model, x):
+        y = model(x)
+        return (y[:, :2] * y[:, 2:]).sum()
+
+    assert_expected_inline(after("rewrite_idioms", layers(), loss_fn=loss), """\
+- B  %10 = slice_backward(%8)
+- B  %11 = slice_backward(%9)
+- B  %12 = add(%10, %11)
++ B  %12 = cat(%9, %8)
+""")
+
+
+def test_recompute():
+    """The mask is made again from its key, which is not drawn again."""
+    model = nn.Sequential(nn.Sequential(*layers(), nn.Tanh(), nn.Dropout(0.5)))
+    assert_expected_inline(after("recompute", model, plan=mw.Plan(recompute="0")), """\
+- B  %13 = mul(%12, %8)
+- B  %14 = tanh_backward(%13, %2)
++ B  %19 = t(0.0.weight)
++ B  %20 = mm(batch0, %19)
++ B  %21 = tanh(%20)
++ B  %22 = empty_like(%21)
++ B  %23 = uniform(%22, %4)
++ B  %24 = lt(%23)
++ B  %25 = _to_copy(%24)
++ B  %26 = div(%25)
++ B  %13 = mul(%12, %26)
++ B  %14 = tanh_backward(%13, %21)
+""")
+
+
+def test_widen_sums():
+    twice = lambda model, x: model(model(x)).sum()
+    changes = after(
+        "widen_sums", layers().bfloat16(), None, mw.Plan(microbatches=2), twice, X.bfloat16()
+    )
+    assert_expected_inline(changes, """\
++ B  %18 = _to_copy(%8)
+- B  %17 = add(%8, %14)
++ B  %19 = _to_copy(%14)
++ B  %20 = add(%18, %19)
+""")
+
+
+def test_propagate():
+    plan = mw.Plan(tensor={"0": mw.Colwise()})
+    assert_expected_inline(after("propagate", layers(), {"dp": 2, "tp": 2}, plan), """\
+F  %0 = t(0.weight)                     tp:dim1=2+2
+F  %1 = mm(batch0, %0)                  dp:dim0=3+2 tp:dim1=2+2
+F  %2 = sum(%1)                         dp:partial-sum tp:partial-sum
+B  %3 = ones()
+B  %4 = expand(%3)                      dp:dim0=3+2 tp:dim1=2+2
+B  %5 = t(%4)                           dp:dim1=3+2 tp:dim0=2+2
+B  %6 = mm(%5, batch0)                  dp:partial-sum tp:dim0=2+2
+""")
+
+
+def test_partition():
+    changes = after("partition", layers(), {"replica": 2, "dp": 2}, mw.Plan(zero=3))
+    assert_expected_inline(changes, """\
+- F  %0 = t(0.weight)
++ F  %9 = all_gather(0.weight)
++ F  %0 = t(%9)
++ F  %10 = all_reduce(%2)                 dp:partial-sum
++ F  %11 = all_reduce(%10)
++ B  %12 = reduce_scatter(%6)             replica:partial-sum dp:dim0=2+2
++ B  %13 = all_reduce(%12)                dp:dim0=2+2
+""")
+
+
+def test_unroll():
+    assert_expected_inline(after("unroll", layers(2), {"pp": 2}, STAGES), """\
+F  %0 = slice(batch0)
+F  %1 = t(0.weight)
+F  %2 = mm(%0, %1)
+F  %3 = send(%2)
+F  %4 = slice(batch0)
+F  %5 = mm(%4, %1)
+F  wait(%3)
+F  %6 = send(%5)
+B stage 1  %7 = receive()
+F  wait(%6)
+B  %8 = wait(%7)
+B  %9 = t(%8)
+B  %10 = mm(%9, %0)
+B stage 1  %11 = receive()
+B  %12 = wait(%11)
+B  %13 = t(%12)
+B  %14 = mm(%13, %4)
+B  %15 = accumulate(%10, %14)
+""")
+
+
+def test_fuse():
+    plan = mw.Plan(microbatches=2)
+    loss = lambda model, x: (x @ model[0].weight).sum()
+    assert_expected_inline(after("fuse", layers(), None, plan, loss), """""")
+
+
+def test_bucket():
+    assert_expected_inline(after("bucket", layers(2), {"dp": 2}), """\
+- F  %5 = all_reduce(%4)
++ F  %15 = all_reduce[dp](%4)
++ F  %5 = wait(%15)
+- B  %10 = all_reduce(%9)
+- B  %14 = all_reduce(%13)
++ B  %16 = all_reduce[dp](%9, %13)
++ B  %10, %14 = wait(%16)
+""")
