@@ -34,13 +34,16 @@ def test_a_write_through_a_view_becomes_functional():
         return model(y).sum()
 
     lines = listing(captured(nn.Linear(3, 4, bias=False), X, loss), {})
-    assert_expected_inline("\n".join(line for line in lines if line[0] == "F"), """\
+    assert_expected_inline(
+        "\n".join(line for line in lines if line[0] == "F"),
+        """\
 F  %0 = select(batch0)
 F  %1 = mul(%0)
 F  %2 = select_scatter(batch0, %1)
 F  %3 = t(weight)
 F  %4 = mm(%2, %3)
-F  %5 = sum(%4)""")
+F  %5 = sum(%4)""",
+    )
 
 
 def test_changed_buffers_and_trained_parameters_are_outputs():

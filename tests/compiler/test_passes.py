@@ -36,16 +36,21 @@ def test_find_causal_attention():
             heads, heads, heads, torch.ones(5, 5).tril() > 0
         ).sum()
 
-    assert_expected_inline(after("find_causal_attention", layers(), loss_fn=loss), """\
-- F  %10, %11 = _scaled_dot_product_flash_attention_for_cpu(%3, %3, %3, %9)
-+ F  %10, %11 = _scaled_dot_product_flash_attention_for_cpu(%3, %3, %3)
-- B  %15, %16, %17 = _scaled_dot_product_flash_attention_for_cpu_backward(%14, %3, %3, %3, %10, %11, %9)
-+ B  %15, %16, %17 = _scaled_dot_product_flash_attention_for_cpu_backward(%14, %3, %3, %3, %10, %11)
-""")
+    assert_expected_inline(
+        after("find_causal_attention", layers(), loss_fn=loss),
+        """\
+- F  %10, %11 = flash_attention_for_cpu(%3, %3, %3, %9)
++ F  %10, %11 = flash_attention_for_cpu(%3, %3, %3)
+- B  %15, %16, %17 = flash_attention_for_cpu_backward(%14, %3, %3, %3, %10, %11, %9)
++ B  %15, %16, %17 = flash_attention_for_cpu_backward(%14, %3, %3, %3, %10, %11)
+""",
+    )
 
 
 def test_assign_stages():
-    assert_expected_inline(after("assign_stages", layers(2), {"pp": 2}, STAGES), """\
+    assert_expected_inline(
+        after("assign_stages", layers(2), {"pp": 2}, STAGES),
+        """\
 - F  %2 = t(1.weight)
 - F  %3 = mm(%1, %2)
 - F  %4 = sum(%3)
@@ -68,12 +73,39 @@ def test_assign_stages():
 + B stage 1  %10 = t(%2)
 + B stage 1  %11 = mm(%6, %10)
 + B stage 1  %12 = t(%9)
-""")
+""",
+    )
 
 
 def test_rewrite_row_picks():
     loss = lambda model, x: model(x)[torch.arange(5), x.argmax(1)].sum()
-    assert_expected_inline(after("rewrite_row_picks", layers(), loss_fn=loss), """""")
+    assert_expected_inline(
+        after("rewrite_row_picks", layers(), loss_fn=loss),
+        """\
+- F  %4 = index(%1, %2, %3)
+- F  %5 = sum(%4)
++ F  %14 = lt(%3)
++ F  %15 = add(%3)
++ F  %16 = where(%14, %15, %3)
++ F  %17 = view(%16)
++ F  %18 = expand(%17)
++ F  %19 = gather(%1, %18)
++ F  %20 = squeeze(%19)
++ F  %5 = sum(%20)
+- B  %9 = index_put(%8, %2, %3, %7)
+- B  %10 = t(%9)
++ B  %21 = lt(%3)
++ B  %22 = add(%3)
++ B  %23 = where(%21, %22, %3)
++ B  %24 = view(%23)
++ B  %25 = expand(%24)
++ B  %26 = squeeze(%25)
++ B  %27 = expand(%7)
++ B  %28 = unsqueeze(%27)
++ B  %29 = scatter_add(%8, %25, %28)
++ B  %10 = t(%29)
+""",
+    )
 
 
 def test_simplify():
@@ -81,7 +113,9 @@ def test_simplify():
         y = model(x.t().t().view(20).view(5, 4))
         return (y.sin() + y.sin()).sum()
 
-    assert_expected_inline(after("simplify", layers(), loss_fn=loss), """\
+    assert_expected_inline(
+        after("simplify", layers(), loss_fn=loss),
+        """\
 - F  %0 = t(batch0)
 - F  %1 = t(%0)
 - F  %2 = view(%1)
@@ -99,7 +133,8 @@ def test_simplify():
 - B  %19 = t(%18)
 - B  %20 = t(%19)
 + B  %18 = mm(%17, batch0)
-""")
+""",
+    )
 
 
 def test_rewrite_idioms():
@@ -107,18 +142,23 @@ def test_rewrite_idioms():
         y = model(x)
         return (y[:, :2] * y[:, 2:]).sum()
 
-    assert_expected_inline(after("rewrite_idioms", layers(), loss_fn=loss), """\
+    assert_expected_inline(
+        after("rewrite_idioms", layers(), loss_fn=loss),
+        """\
 - B  %10 = slice_backward(%8)
 - B  %11 = slice_backward(%9)
 - B  %12 = add(%10, %11)
 + B  %12 = cat(%9, %8)
-""")
+""",
+    )
 
 
 def test_recompute():
     """The mask is made again from its key, which is not drawn again."""
     model = nn.Sequential(nn.Sequential(*layers(), nn.Tanh(), nn.Dropout(0.5)))
-    assert_expected_inline(after("recompute", model, plan=mw.Plan(recompute="0")), """\
+    assert_expected_inline(
+        after("recompute", model, plan=mw.Plan(recompute="0")),
+        """\
 - B  %13 = mul(%12, %8)
 - B  %14 = tanh_backward(%13, %2)
 + B  %19 = t(0.0.weight)
@@ -131,7 +171,8 @@ def test_recompute():
 + B  %26 = div(%25)
 + B  %13 = mul(%12, %26)
 + B  %14 = tanh_backward(%13, %21)
-""")
+""",
+    )
 
 
 def test_widen_sums():
@@ -139,17 +180,22 @@ def test_widen_sums():
     changes = after(
         "widen_sums", layers().bfloat16(), None, mw.Plan(microbatches=2), twice, X.bfloat16()
     )
-    assert_expected_inline(changes, """\
+    assert_expected_inline(
+        changes,
+        """\
 + B  %18 = _to_copy(%8)
 - B  %17 = add(%8, %14)
 + B  %19 = _to_copy(%14)
 + B  %20 = add(%18, %19)
-""")
+""",
+    )
 
 
 def test_propagate():
     plan = mw.Plan(tensor={"0": mw.Colwise()})
-    assert_expected_inline(after("propagate", layers(), {"dp": 2, "tp": 2}, plan), """\
+    assert_expected_inline(
+        after("propagate", layers(), {"dp": 2, "tp": 2}, plan),
+        """\
 F  %0 = t(0.weight)                     tp:dim1=2+2
 F  %1 = mm(batch0, %0)                  dp:dim0=3+2 tp:dim1=2+2
 F  %2 = sum(%1)                         dp:partial-sum tp:partial-sum
@@ -157,12 +203,15 @@ B  %3 = ones()
 B  %4 = expand(%3)                      dp:dim0=3+2 tp:dim1=2+2
 B  %5 = t(%4)                           dp:dim1=3+2 tp:dim0=2+2
 B  %6 = mm(%5, batch0)                  dp:partial-sum tp:dim0=2+2
-""")
+""",
+    )
 
 
 def test_partition():
     changes = after("partition", layers(), {"replica": 2, "dp": 2}, mw.Plan(zero=3))
-    assert_expected_inline(changes, """\
+    assert_expected_inline(
+        changes,
+        """\
 - F  %0 = t(0.weight)
 + F  %9 = all_gather(0.weight)
 + F  %0 = t(%9)
@@ -170,11 +219,14 @@ def test_partition():
 + F  %11 = all_reduce(%10)
 + B  %12 = reduce_scatter(%6)             replica:partial-sum dp:dim0=2+2
 + B  %13 = all_reduce(%12)                dp:dim0=2+2
-""")
+""",
+    )
 
 
 def test_unroll():
-    assert_expected_inline(after("unroll", layers(2), {"pp": 2}, STAGES), """\
+    assert_expected_inline(
+        after("unroll", layers(2), {"pp": 2}, STAGES),
+        """\
 F  %0 = slice(batch0)
 F  %1 = t(0.weight)
 F  %2 = mm(%0, %1)
@@ -193,17 +245,27 @@ B  %12 = wait(%11)
 B  %13 = t(%12)
 B  %14 = mm(%13, %4)
 B  %15 = accumulate(%10, %14)
-""")
+""",
+    )
 
 
 def test_fuse():
     plan = mw.Plan(microbatches=2)
-    loss = lambda model, x: (x @ model[0].weight).sum()
-    assert_expected_inline(after("fuse", layers(), None, plan, loss), """""")
+    loss = lambda model, x: (x @ model[0].weight).sin().sum()
+    assert_expected_inline(
+        after("fuse", layers(), None, plan, loss),
+        """\
+- B  %21 = mm(%20, %19)
+- B  %22 = accumulate(%11, %21)
++ B  %22 = add_product(%11, %20, %19)
+""",
+    )
 
 
 def test_bucket():
-    assert_expected_inline(after("bucket", layers(2), {"dp": 2}), """\
+    assert_expected_inline(
+        after("bucket", layers(2), {"dp": 2}),
+        """\
 - F  %5 = all_reduce(%4)
 + F  %15 = all_reduce[dp](%4)
 + F  %5 = wait(%15)
@@ -211,4 +273,5 @@ def test_bucket():
 - B  %14 = all_reduce(%13)
 + B  %16 = all_reduce[dp](%9, %13)
 + B  %10, %14 = wait(%16)
-""")
+""",
+    )

@@ -132,10 +132,16 @@ def test_the_command_takes_the_axis():
     assert mesh_axes("replica=2,dp=4") == {"replica": 2, "dp": 4}
 
 
+def chained(weights, x):
+    """It calls no module, so no pipeline can cut it."""
+    for weight in weights:
+        x = (x @ weight).softmax(1)
+    return x.square().mean()
+
+
 def test_the_planner_keeps_gathers_inside_hosts_when_the_network_is_slow():
-    with torch.device("meta"):
-        model = nn.Sequential(*[nn.Linear(2048, 2048) for _ in range(16)])
+    model = nn.ParameterList(torch.empty(2048, 2048, device="meta") for _ in range(16))
     cluster = mw.Cluster.preset("h100", 16, memory=700 << 20, network_bandwidth=1e9)
     example = torch.empty(1 << 14, 2048, device="meta")
-    mesh, plan = mw.auto_plan(nn.Sequential(model), example, cluster, loss_fn=squared)
+    mesh, plan = mw.auto_plan(model, example, cluster, loss_fn=chained)
     assert mesh.axes == {"replica": 2, "dp": 8} and plan.zero
