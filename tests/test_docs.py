@@ -5,8 +5,10 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 import meshwright as mw
+from compiling import pass_by_pass, shown
 from ranks import run_ranks
 
 ROOT = Path(__file__).parents[1]
@@ -31,6 +33,17 @@ def test_examples_run_on_two_ranks(page, tmp_path):
     assert all(0 < loss < 6 for loss in first)
 
 
+def test_the_architectures_graphs_are_what_the_passes_make():
+    text, names = (ROOT / "docs/architecture.md").read_text(), {"torch": torch, "mw": mw}
+    exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], names | {"nn": torch.nn}, names)
+    listings = pass_by_pass(
+        *(names[name] for name in ("model", "batch", "axes", "plan", "loss_fn"))
+    )
+    printed = dict(re.findall(r"```text (\w+)\n(.*?)```", text, re.DOTALL))
+    printed |= dict.fromkeys(re.findall(r"^\| `([a-z_]+)` \| [A-Z]", text, re.MULTILINE), "")
+    assert printed == {name: shown(listings, name) for name in listings}
+
+
 def test_the_reference_names_every_export():
     reference = (ROOT / "docs/api.md").read_text()
     assert [name for name in mw.__all__ if not re.search(rf"`{name}[`(]", reference)] == []
@@ -38,5 +51,6 @@ def test_the_reference_names_every_export():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []

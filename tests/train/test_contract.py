@@ -164,17 +164,15 @@ def test_the_first_ranks_generators_win(mode):
     check_script(_seeded_apart, {"dp": 2, "tp": 2}, None, mode)
 
 
-def _outside_parameter(setting):
+def _outside_parameter(setting, static):
     model, temperature = network(), nn.Parameter(torch.tensor([0.5, 1.0, 2.0]))
     optimizer = torch.optim.SGD([*model.parameters(), temperature], lr=0.1)
     loss_fn = lambda model, x: (model(x) * temperature).square().mean()
     if setting.axes:
         mw.parallelize(model, optimizer, mw.Mesh(dp=2))
-        with pytest.raises(mw.MeshwrightError, match="no parameter of the model"):
-            mw.TrainStep(model, optimizer, loss_fn)(BATCHES[0])
         with pytest.raises(mw.MeshwrightError, match="batch.*requires grad"):
-            mw.TrainStep(model, optimizer, squared)(BATCHES[0] * temperature[0])
-        step = mw.TrainStep(model, optimizer, loss_fn, static=False)
+            mw.TrainStep(model, optimizer, squared)(BATCHES[0].clone().requires_grad_())
+        step = mw.TrainStep(model, optimizer, loss_fn, static=static)
     for batch in BATCHES[:2]:
         if setting.axes:
             step(batch)
@@ -185,8 +183,9 @@ def _outside_parameter(setting):
     return temperature, dict(model.state_dict())
 
 
-def test_a_parameter_outside_the_model_trains_eagerly_and_is_refused_statically():
-    check_script(_outside_parameter, {"dp": 2})
+@pytest.mark.parametrize("static", [False, True])
+def test_a_parameter_outside_the_model_trains(static):
+    check_script(_outside_parameter, {"dp": 2}, args=(static,))
 
 
 def _disagree(what, mode, message):

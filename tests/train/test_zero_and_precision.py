@@ -168,8 +168,8 @@ def _overflow(mode):
         history.append((moved, parallel_state(model).loss_scale.scale.item()))
     assert {state["step"].item() for state in optimizer.state.values()} == {2}
     if mode == "static":
-        roles = {op_label(node): node.role.value for node in setting.step.program.graph.nodes}
-        assert roles["unscale"] == roles["check_overflow"] == "optimize"
+        roles = {row.split()[-1]: row.split()[0] for row in str(setting.step.program).splitlines()}
+        assert roles["unscale()"] == roles["check_overflow()"] == "optimize"
     return history
 
 

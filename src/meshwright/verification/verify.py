@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from meshwright.eager.agreement import generator_states
 from meshwright.capture.batches import checked_loss, default_loss
 from meshwright.comm import world
+from meshwright.eager.agreement import generator_states
 from meshwright.errors import CaptureError, MeshwrightError
 from meshwright.layout.mesh import Grid, Mesh
 from meshwright.plan.parallelized import DTYPES, parallel_state
