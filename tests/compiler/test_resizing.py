@@ -82,6 +82,17 @@ USES_OF_LENGTH = {
     ),
     "variance": lambda h, n: h.var(dim=(0, 1)),
 }
+NEVER_RESIZED = {
+    "half",
+    "root",
+    "made an int",
+    "tensor of it",
+    "loop",
+    "square",
+    "pooled",
+    "variance",
+}
+"""Each length gets a program of its own."""
 
 
 def using_length(use):
@@ -97,14 +108,22 @@ def train_on_lengths(setting, use, dropout=0.0):
     batches = [torch.randn(3, length, 4) for length in LENGTHS]
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     train = setting.prepare(model, optimizer, batches[0], using_length(use))
-    return [train(batch) for batch in batches]
+    resized, at = [], resizing.ProgramFamily.at
+
+    def noting(family, point):
+        resized.append(program := at(family, point))
+        return program
+
+    with mock.patch.object(resizing.ProgramFamily, "at", noting):
+        return [train(batch) for batch in batches], sum(each is not None for each in resized)
 
 
 @pytest.mark.parametrize("use", USES_OF_LENGTH)
 def test_whatever_a_model_does_with_a_length_is_followed(use):
-    expected = train_on_lengths(Setting(), use)
-    for actual in run_ranks(2, train_on_lengths, Setting({"dp": 2}, mode="static"), use):
+    expected, _ = train_on_lengths(Setting(), use)
+    for actual, resized in run_ranks(2, train_on_lengths, Setting({"dp": 2}, mode="static"), use):
         torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
+        assert resized == 0 if use in NEVER_RESIZED else resized >= len(LENGTHS) // 4
 
 
 def test_resized_programs_draw_the_masks_of_eager_mode():
@@ -112,7 +131,33 @@ def test_resized_programs_draw_the_masks_of_eager_mode():
         run_ranks(2, train_on_lengths, Setting({"tp": 2}, mode=mode), "number", 0.3)
         for mode in ("eager", "static")
     )
-    torch.testing.assert_close(static, eager, rtol=1e-4, atol=1e-5)
+    for (actual, resized), (expected, _) in zip(static, eager, strict=True):
+        torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
+        assert resized >= len(LENGTHS) // 2
+
+
+def predict_three_lengths(model):
+    mw.parallelize(model, None, mw.Mesh(dp=1))
+    step = mw.TrainStep(model, None)
+    for length in LENGTHS[:3]:
+        assert step.predict(torch.randn(3, length, 4)).shape == (3, length, 6)
+    return str(step.program)
+
+
+def test_a_model_that_fails_on_symbolic_sizes_gets_a_program_for_each_shape():
+    class Hashing(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * len({x.shape[1]})
+
+    assert "Resized" in predict_three_lengths(nn.Linear(4, 6))
+    assert "Resized" not in predict_three_lengths(Hashing(4, 6))
+
+
+@pytest.mark.parametrize("fault", [KeyError, RuntimeError])
+def test_a_fault_in_resizing_is_not_hidden(fault):
+    broken = mock.patch.object(resizing.Interpolation, "fit", side_effect=fault("planted"))
+    with broken, pytest.raises(fault, match="planted"):
+        predict_three_lengths(nn.Linear(4, 6))
 
 
 def test_predictions_have_each_batchs_shape_and_old_sizes_are_forgotten(monkeypatch):

@@ -1,6 +1,6 @@
 """PyTorch's own operator samples on sharded inputs. None may give a wrong value or gradient.
 
-`pytest -s` prints how many operators ran sharded, ran whole or were refused.
+`pytest -s` prints how many operators ran sharded, ran whole, were refused or failed.
 """
 
 import itertools
@@ -28,6 +28,10 @@ from ranks import run_ranks
 pytestmark = pytest.mark.slow
 
 RANKS, SAMPLES, BATCH = 2, 5, 50
+SHARDED = 450
+"""As in docs/tensors.md."""
+FAILING = {"tensor_split"}
+"""Its C++ reads the memory of the indices before dispatch. docs/tensors.md lists the limit."""
 UNINITIALIZED = ("empty", "new_empty")
 RANDOM = """
     bernoulli cauchy exponential geometric log_normal multinomial normal uniform rand_like
@@ -91,8 +95,6 @@ def _outcome(op, sample, rng):
     except MeshwrightError:
         return "refused"
     except Exception as error:
-        if "its data is not allocated" in str(error):  # C++ tried to read the wrapper's memory
-            return "refused"
         return f"failed: {type(error).__name__} {str(error)[:150]}"
     is_random = op.name in RANDOM.split() or sample.kwargs.get("dropout_p")
     if is_random or op.name.startswith(UNINITIALIZED):
@@ -148,5 +150,6 @@ def test_no_operator_sample_gives_a_wrong_value():
     print(f"\n{len(kinds)} operators: {dict(Counter(kinds.values()))}")
     print("refused:", *[name for name, kind in kinds.items() if kind == "refused"])
     faults = {name: outcomes[name] for name, kind in kinds.items() if kind in worst[:2]}
-    assert not faults
-    assert Counter(kinds.values())["sharded"] > 300
+    assert faults.keys() == FAILING, faults
+    assert all(kinds[name] == "failed" for name in FAILING)
+    assert Counter(kinds.values())["sharded"] >= SHARDED

@@ -11,8 +11,9 @@ from pathlib import Path
 import torch
 
 from meshwright import _torch
-from meshwright.errors import CaptureError, InexactError
+from meshwright.errors import CaptureError, InexactError, is_our_fault
 
+_CAPTURE = f"{__package__}.capture"
 RUN_EAGERLY = "Run it eagerly with TrainStep(static=False)."
 PLAN_BY_HAND = f"Write Plan's tensor and split by hand. {RUN_EAGERLY}"
 
@@ -32,6 +33,13 @@ def _cause(error: BaseException) -> str | None:
 def stops_capture(error: BaseException) -> bool:
     """Whether real tensors would not have raised it."""
     return isinstance(error, InexactError) or _cause(error) is not None
+
+
+def is_models_failure(error: BaseException) -> bool:
+    """Whether the model's own code, or an op that it called, raised it under capture."""
+    frames = traceback.walk_tb(error.__traceback__)
+    is_captured = any(frame.f_globals.get("__name__") == _CAPTURE for frame, _ in frames)
+    return is_captured and not is_our_fault(error)
 
 
 @contextlib.contextmanager

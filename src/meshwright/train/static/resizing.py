@@ -16,7 +16,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from sympy import PolynomialError
 
+from meshwright.capture.failures import is_models_failure
 from meshwright.capture.ir import Source
 from meshwright.capture.sizes import Domain, Pattern, Point, Shapes
 from meshwright.capture.state.guards import Guards
@@ -27,6 +29,7 @@ from meshwright.compiler.dynamic_shapes.interpolate import (
     UnlikeError,
     are_independent,
 )
+from meshwright.compiler.spmd.partition import NeedsWholeBatch
 from meshwright.train.static.recording import Compiled, Recording
 from meshwright.train.static.sampler import Sampler
 
@@ -104,7 +107,11 @@ class Resizing:
                 domain, point = next(self._containing(shapes))
             assert domain is not None
             self._families.append(_family(domain, point, sampler))
-        except Exception:  # not all model code takes symbolic sizes, and it fails in any way
+        except Exception as error:
+            # Not all model code takes symbolic sizes, and it fails in any way. And a sample is
+            # never captured in parts, as a loss that mixes rows needs.
+            if not (isinstance(error, UnlikeError | NeedsWholeBatch) or is_models_failure(error)):
+                raise
             _log.debug("shapes %s get a program of their own", shapes, exc_info=True)
             self._failures += 1
             return None
@@ -127,7 +134,10 @@ class Resizing:
         self._unserved = []
         domain = Domain(pattern, point)
         graph, guards = sampler.trace(domain)
-        domain.learn(graph)
+        try:
+            domain.learn(graph)
+        except PolynomialError as error:  # such as a division by a size
+            raise UnlikeError from error
         self._guards.append(guards)
         self._domains.append(domain)
         return True
