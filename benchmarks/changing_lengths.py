@@ -6,6 +6,7 @@ All entries train on the same rows and take turns. Times are the process's CPU t
 import contextlib
 import math
 import random
+import statistics
 import time
 from unittest import mock
 
@@ -16,11 +17,10 @@ from measuring import markdown
 from meshwright.train.static.resizing import Resizing
 from workloads import WORKLOADS, adamw
 
-STEPS, ROWS, LONGEST = 200, 4, 256
+STEPS, ROWS, LONGEST = 100, 4, 256
 ENTRIES = {
     "resized": (1, True),
-    "a program for each length": (1, False),
-    "padded to multiples of 16": (16, False),
+    "padded to multiples of 32": (32, False),
     "padded to multiples of 64": (64, False),
 }
 """What a batch's length is rounded up to, and whether programs may be resized."""
@@ -56,17 +56,30 @@ def main():
                 began = time.process_time()
                 losses[name] = float(steps[name](given))
                 seconds[name].append(time.process_time() - began)
-    rows = [
-        {
-            "entry": name,
-            "shapes": len({batch(index, multiple)["labels"].shape for index in range(STEPS)}),
-            "all steps s": f"{sum(seconds[name]):.1f}",
-            "last 100 steps s": f"{sum(seconds[name][-100:]):.1f}",
-            "last loss": f"{losses[name]:.4f}",
-        }
-        for name, (multiple, _) in ENTRIES.items()
-    ]
-    print(markdown(rows))
+    print(markdown([summary(name, seconds[name], losses[name]) for name in ENTRIES]))
+
+
+def first_steps(multiple):
+    """The steps that bring a new length."""
+    lengths = [batch(index, multiple)["labels"].shape[1] for index in range(STEPS)]
+    return {lengths.index(length) for length in lengths}
+
+
+def summary(name, seconds, loss):
+    """Warm steps are those of the second half in which no padded entry compiles."""
+    compiling = (first_steps(multiple) for multiple, resizes in ENTRIES.values() if not resizes)
+    warm, firsts = (
+        set(range(STEPS // 2, STEPS)).difference(*compiling),
+        first_steps(ENTRIES[name][0]),
+    )
+    return {
+        "entry": name,
+        "lengths": str(len(firsts)),
+        "all steps s": f"{sum(seconds):.1f}",
+        "mean warm step ms": f"{1000 * statistics.mean(seconds[i] for i in warm):.0f}",
+        "median step of a new length s": f"{statistics.median(seconds[i] for i in firsts):.2f}",
+        "last loss": f"{loss:.4f}",
+    }
 
 
 if __name__ == "__main__":
