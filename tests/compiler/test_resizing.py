@@ -1,5 +1,6 @@
 """Batches of ever new shapes are served by a few programs, and get one device's numbers."""
 
+import copy
 import math
 from unittest import mock
 
@@ -209,3 +210,21 @@ def test_inexact_microbatches_branch_on_their_own_rows():
     for x in (torch.randn(rows, 4) for rows in (18, 20, 22, 24, 40)):
         step.predict(x)
         torch.testing.assert_close(step(x), sum(loss_fn(plain, half) for half in x.chunk(2)) / 2)
+
+
+def train_on_changing_rows(case):
+    torch.manual_seed(0)
+    layers = [nn.Linear(4, 6), nn.BatchNorm1d(6) if case == "batch norm" else nn.Tanh()]
+    plain, mesh = nn.Sequential(*layers), mw.Mesh(dp=2)
+    loss_fn, model = lambda model, x: model(x).exp().mean(), copy.deepcopy(plain)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+    mw.parallelize(model, optimizer, mesh)
+    step = mw.TrainStep(model, optimizer, loss_fn)
+    for x in (torch.randn(rows, 4) for rows in (6, 8, 10, 12, 7)):
+        given = mw.shard(x, mesh, [mw.Shard(0)]) if case == "sharded batch" else x
+        torch.testing.assert_close(step(given), loss_fn(plain, x))
+
+
+@pytest.mark.parametrize("case", ["batch norm", "sharded batch"])
+def test_steps_that_cannot_be_resized_still_run(case):
+    run_ranks(2, train_on_changing_rows, case)

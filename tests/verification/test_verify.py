@@ -105,7 +105,7 @@ def test_a_wrong_backward_rule_is_traced_to_its_module():
 def test_draws_from_pythons_generator_are_the_same_in_both_steps():
     loss_fn, state = lambda model, x: model(x).sum() * random.random(), random.getstate()
     report = mw.verify(nn.Linear(2, 1), torch.ones(3, 2), mw.Mesh(dp=1), loss_fn=loss_fn)
-    assert report.ok and not report.is_static and random.getstate() == state
+    assert report.ok and report.is_static and random.getstate() == state
 
 
 def test_inexact_microbatches_are_reported():
