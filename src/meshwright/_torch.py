@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -47,6 +48,31 @@ def before_data_assignment(check: Callable[[torch.Tensor, torch.Tensor], None]) 
 def default_store() -> "torch.distributed.Store":
     """The key-value store behind the default process group."""
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def nccl_backend(
+    store: "torch.distributed.Store", index: int, size: int, timeout: timedelta
+) -> Any:
+    kind: Any = torch.distributed.ProcessGroupNCCL
+    options = kind.Options(is_high_priority_stream=True)  # so that compute does not crowd it out
+    options._timeout = timeout
+    return kind(store, index, size, options)
+
+
+def post_together(backend: Any, posts: list[tuple[Any, torch.Tensor, int]]) -> Any:
+    """Sends and receives as one NCCL group, on the communicator of the backend's collectives."""
+    backend._start_coalescing()
+    for post, tensor, peer in posts:
+        post([tensor], peer, 0)
+    return backend._end_coalescing()
+
+
+def all_gather_flat(backend: Any, whole: torch.Tensor, own: torch.Tensor) -> Any:
+    return backend._allgather_base(whole, own)
+
+
+def reduce_scatter_flat(backend: Any, own: torch.Tensor, whole: torch.Tensor) -> Any:
+    return backend._reduce_scatter_base(own, whole)
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -247,6 +273,10 @@ def forget_gradient_hooks(tensor: Any) -> None:
 
 def foreach_norm(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     return list(torch._foreach_norm(tensors))
+
+
+def foreach_copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
 
 
 def foreach_multiply(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:

@@ -3,11 +3,16 @@
 import functools
 import itertools
 import random
+from unittest import mock
 
 import pytest
 import torch
 
+from meshwright import _torch
 from meshwright.comm import world
+from meshwright.comm.gloo import gloo_backend
+from meshwright.comm.nccl import Nccl
+from meshwright.comm.work import DONE
 from meshwright.errors import CommunicationError
 from ranks import run_ranks
 
@@ -97,6 +102,45 @@ def test_collectives_on_gpus(shared_memory):
 
 def random_collectives_on_gpus():
     random_collectives(18, world.local_device("cuda"))
+
+
+class NcclCallsOnGloo:
+    """The calls that the NCCL transport makes, on real values, which the null GPU lacks."""
+
+    def __init__(self, store, index, size, timeout):
+        self.gloo, self.posted = gloo_backend(store, index, size), []
+
+    def __getattr__(self, name):
+        if name in ("send", "recv"):
+            return lambda *args: self.posted.append(getattr(self.gloo, name)(*args))
+        if name in ("eager_connect_single_device", "_start_coalescing"):
+            return lambda *args: None
+        return lambda *args: getattr(self.gloo, name)(*args).wait() and DONE
+
+    def _end_coalescing(self):
+        while self.posted:
+            self.posted.pop().wait()
+        return DONE
+
+
+def nccl_transport_on_real_values():
+    group = everyone().fork("NCCL")
+    store, size = group._session.scope(group._name), len(group.ranks)
+    with mock.patch.object(_torch, "nccl_backend", NcclCallsOnGloo):
+        group._transports[False] = Nccl(store, group.index, size, None, 60)
+    even, padded, lopsided, empty = [4, 4, 4], [5, 0, 4], [0, 9, 1], [0, 0, 0]
+    cases = itertools.product([even, padded, lopsided, empty], [torch.float32, torch.int16], "01")
+    for sizes, dtype, in_place in cases:
+        for op in ("sum", "max"):
+            check_collectives(group, [sizes, padded, even], dtype, op, in_place == "1", "cpu")
+    rows = torch.arange(12.0).view(3, 4) * (group.index + 1)  # end to end, so not staged
+    group.reduce_scatter(rows[group.index], list(rows)).wait()
+    group.all_gather(list(rows), rows[group.index]).wait()
+    assert torch.equal(rows, torch.arange(12.0).view(3, 4) * 6)
+
+
+def test_the_nccl_transport_pads_and_joins_rightly():
+    run_ranks(3, nccl_transport_on_real_values)
 
 
 def noisy_sums():

@@ -13,6 +13,8 @@ REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     "min": torch.minimum,
     "prod": torch.mul,
 }
+SUMMABLE = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32}
+"""The dtypes that gloo and NCCL add themselves."""
 
 
 def writable(tensor: Tensor) -> Tensor:

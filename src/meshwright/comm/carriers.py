@@ -1,4 +1,4 @@
-"""Ways to move messages in one direction between two ranks, one blocking call a message."""
+"""Ways to move CPU tensors in one direction between two ranks, one blocking call a message."""
 
 import contextlib
 import struct
@@ -9,8 +9,8 @@ from datetime import timedelta
 import torch
 from torch import Tensor
 
-from meshwright.comm import backends
-from meshwright.comm.buffers import as_bytes, copy_unless_same
+from meshwright.comm.buffers import as_bytes
+from meshwright.comm.gloo import gloo_backend
 from meshwright.comm.segment import Segment, share_memory
 from meshwright.comm.session import Session
 from meshwright.errors import CommunicationError
@@ -36,12 +36,8 @@ class Carrier(ABC):
         """Make another thread's `carry` fail, where it could upset the interpreter's exit."""
 
 
-def connect(session: Session, name: str, pair: tuple[int, int], device: torch.device) -> Carrier:
+def connect(session: Session, name: str, pair: tuple[int, int]) -> Carrier:
     index = pair.index(session.rank)
-    if device.type == "cuda":
-        if backends.suits_nccl(session.meet(name, pair, backends.gpu_identity(device))):
-            return _NcclCarrier(session, name, index)
-        return _HostCarrier(connect(session, f"{name}/host", pair, torch.device("cpu")), index)
     segment = share_memory(session, name, pair, RING_SLOTS * RING_SLOT_BYTES)
     if segment is None:
         return _GlooCarrier(session, name, index)
@@ -100,7 +96,7 @@ class _RingReader(Carrier):
 
 class _GlooCarrier(Carrier):
     def __init__(self, session: Session, name: str, index: int) -> None:
-        self._backend = backends.gloo_backend(session.scope(name), index, 2)
+        self._backend = gloo_backend(session.scope(name), index, 2)
         self._name, self._index = name, index
 
     def carry(self, tensor: Tensor, urgent: bool) -> None:
@@ -119,37 +115,6 @@ class _GlooCarrier(Carrier):
         with contextlib.suppress(RuntimeError):
             unsent = self._backend.recv([torch.empty(1, device="cpu")], 1 - self._index, 1)
             unsent.wait(timedelta(milliseconds=1))
-
-
-class _NcclCarrier(Carrier):
-    """A communicator for each direction, so that a send never queues behind a receive."""
-
-    def __init__(self, session: Session, name: str, index: int) -> None:
-        backend = backends.nccl_backend(session.scope(name), index, 2, session.timeout)
-        self._backend, self._post, self._peer = (
-            backend,
-            (backend.send, backend.recv)[index],
-            1 - index,
-        )
-
-    def carry(self, tensor: Tensor, urgent: bool) -> None:
-        self._post([as_bytes(tensor)], self._peer, 0).wait()
-
-
-class _HostCarrier(Carrier):
-    """For CUDA tensors of two ranks that share a GPU."""
-
-    def __init__(self, host: Carrier, index: int) -> None:
-        self._host, self._index = host, index
-
-    def carry(self, tensor: Tensor, urgent: bool) -> None:
-        staged = torch.empty_like(tensor, device="cpu") if self._index else tensor.cpu()
-        self._host.carry(staged, urgent)
-        if self._index:
-            copy_unless_same(tensor, staged)
-
-    def interrupt(self) -> None:
-        self._host.interrupt()
 
 
 def _check_length(name: str, sent: int, expected: int) -> None:

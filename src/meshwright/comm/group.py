@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshwright.comm import backends
 from meshwright.comm.buffers import REDUCTIONS, copy_unless_same, readable, writable
+from meshwright.comm.gloo import Gloo
+from meshwright.comm.nccl import Messages, Nccl, ThroughHost, gpu_identity, suits_nccl
 from meshwright.comm.segment import share_memory
 from meshwright.comm.session import Session
 from meshwright.comm.shared_memory import SharedMemory, segment_bytes
@@ -50,7 +51,27 @@ class Group:
     def is_asynchronous(self, device: torch.device) -> bool:
         """Whether collectives on this device are known to go on after they return."""
         transport = self._transports.get(device.type == "cuda")
-        return isinstance(transport, backends.Gloo | backends.Nccl)
+        return isinstance(transport, Gloo | Nccl)
+
+    def connect(self, gpu: torch.device) -> Transport | None:
+        """All members call this, or a collective on their GPUs, before any two of them exchange."""
+        if True not in self._transports and self._session is not None and not self._alone:
+            monitor = self._session.monitor
+            monitor.during(monitor.begin("connecting", self._name, self.ranks), self._connect, gpu)
+        return self._transports.get(True)
+
+    def exchange(self, sends: Messages, receives: Messages) -> Work:
+        """Messages over NCCL, by global rank. Only the members at their ends take part."""
+        nccl = self._transports[True]
+        assert self._session is not None and isinstance(nccl, Nccl)
+        monitor, me = self._session.monitor, self.ranks[self.index]
+        pairs = [("a send", (me, peer)) for peer, _ in sends]
+        pairs += [("a receive", (peer, me)) for peer, _ in receives]
+        for name, pair in pairs:
+            wait = monitor.begin(name, "from rank {} to rank {} on GPUs".format(*pair), pair)
+            monitor.note_queued(wait)
+        by_index = ([(self.ranks.index(peer), t) for peer, t in side] for side in (sends, receives))
+        return monitor.during(wait, nccl.exchange, *by_index) if pairs else DONE
 
     def all_reduce(self, tensor: Tensor, op: str = "sum") -> Work:
         """Reduce in place. Every rank gets the same bits."""
@@ -124,10 +145,11 @@ class Group:
     def _run(self, name: str, sample: Tensor, *args: Any) -> Work:
         assert self._session is not None
         monitor = self._session.monitor
+        transport = self.connect(sample.device) if sample.is_cuda else self._transports.get(False)
         wait = monitor.begin(name, self._name, self.ranks)
-        transport = self._transports.get(sample.is_cuda)
-        if transport is None:
-            transport = monitor.during(wait, self._connect, sample.device)
+        transport = transport or monitor.during(wait, self._connect, _CPU)
+        if sample.is_cuda:
+            monitor.note_queued(wait)
         work = monitor.during(wait, getattr(transport, name), *args)
         return work if work is DONE else Work(lambda: monitor.during(wait, work.wait))
 
@@ -142,13 +164,17 @@ class Group:
         if not on_gpu:
             segment = share_memory(session, name, self.ranks, segment_bytes(size))
             if segment is None:
-                transport = backends.Gloo(session.scope(name), index, size)
+                transport = Gloo(session.scope(name), index, size)
             else:
                 transport = SharedMemory(segment, index, self.ranks)
-        elif backends.suits_nccl(session.meet(name, self.ranks, backends.gpu_identity(device))):
-            transport = backends.Nccl(session.scope(name), index, size, session.timeout)
+        elif suits_nccl(session.meet(name, self.ranks, gpu_identity(device))):
+            transport = nccl = Nccl(
+                session.scope(f"{name}/nccl"), index, size, device, session.timeout
+            )
+            # Even a fork's lasts until then, when all ranks close theirs in the order of making.
+            session.on_exit(lambda: nccl.close(has_failed=session.monitor.failure is not None))
         else:
-            transport = backends.ThroughHost(self._connect(_CPU))
+            transport = ThroughHost(self._connect(_CPU))
         self._transports[on_gpu] = transport
         session.on_exit(self._transports.clear)
         return transport

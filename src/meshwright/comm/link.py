@@ -1,4 +1,4 @@
-"""The queue of messages from one rank to another, at either end.
+"""The queue of CPU tensors from one rank to another, at either end.
 
 Whoever is free moves the next message: the poster if that cannot block, else the caller of `wait`,
 else a thread of the link's own. So posted messages advance whatever the rank does meanwhile.
@@ -8,7 +8,6 @@ import threading
 import time
 from collections import deque
 
-import torch
 from torch import Tensor
 
 from meshwright.comm.carriers import Carrier, connect
@@ -20,14 +19,13 @@ RECEIVE_DELAY_SECONDS = 1e-3
 
 
 class Link:
-    def __init__(self, session: Session, source: int, target: int, on_gpu: bool) -> None:
+    def __init__(self, session: Session, source: int, target: int) -> None:
         self._session = session
         self._pair = source, target
-        self._name = f"from rank {source} to rank {target}" + (" on GPUs" if on_gpu else "")
+        self._name = f"from rank {source} to rank {target}"
         self._sending = session.rank == source
         self._carrier: Carrier | None = None
-        self._stream: torch.cuda.Stream | None = None
-        self._queue: deque[tuple[Tensor, torch.cuda.Event | None]] = deque()
+        self._queue: deque[Tensor] = deque()
         self._finished = 0
         self._busy = False  # Some thread is moving the head of the queue.
         self._error: BaseException | None = None
@@ -43,10 +41,7 @@ class Link:
         wait = monitor.begin("a send" if self._sending else "a receive", self._name, self._pair)
         if not self._queue and self._error is None and monitor.during(wait, self._try_now, tensor):
             return DONE
-        produced = (
-            torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
-        )
-        self._queue.append((tensor, produced))
+        self._queue.append(tensor)
         self._posted.set()
         return Work(lambda: monitor.during(wait, self._advance, wait.number, True))
 
@@ -54,7 +49,7 @@ class Link:
         if self._carrier is None or not self._carrier.is_ready(tensor.nbytes):
             return False
         number = self._finished + 1
-        self._queue.append((tensor, None))
+        self._queue.append(tensor)
         self._advance(number, True)
         return True
 
@@ -70,7 +65,8 @@ class Link:
                     raise self._error
                 self._busy = True
             try:
-                self._carry(*self._queue[0], urgent)
+                self._carrier = self._carrier or connect(self._session, self._name, self._pair)
+                self._carrier.carry(self._queue[0], urgent)
             except BaseException as error:
                 self._error = error  # Part of a message is lost, so the link is of no more use.
             with self._changed:
@@ -79,19 +75,6 @@ class Link:
                     self._queue.popleft()
                 self._busy = False
                 self._changed.notify_all()
-
-    def _carry(self, tensor: Tensor, produced: torch.cuda.Event | None, urgent: bool) -> None:
-        if self._carrier is None:
-            self._carrier = connect(self._session, self._name, self._pair, tensor.device)
-        if produced is None:
-            self._carrier.carry(tensor, urgent)
-            return
-        if self._stream is None:
-            self._stream = torch.cuda.Stream(tensor.device)
-        with torch.cuda.device(tensor.device), torch.cuda.stream(self._stream):
-            self._stream.wait_event(produced)
-            self._carrier.carry(tensor, urgent)
-        self._stream.synchronize()
 
     def _run(self) -> None:
         while not self._closing:

@@ -44,6 +44,7 @@ class Monitor:
         self.lifeline = lifeline
         self._store, self._rank, self._timeout = store, rank, timeout
         self._waiting: Wait | None = None
+        self._queued: dict[str, Wait] = {}
         self._begun: dict[str, int] = {}
         self._statuses: dict[int, Status] = {}
         self._stalled_at: float | None = None
@@ -82,6 +83,10 @@ class Monitor:
             raise CommunicationError(f"{wait} broke off: {cause}") from error
         finally:
             self._waiting = outer
+
+    def note_queued(self, wait: Wait) -> None:
+        """A GPU waits in this operation, perhaps long after the host has moved on."""
+        self._queued[wait.channel] = wait
 
     def has_left(self, rank: int, channel: str, number: int) -> bool:
         """Whether `rank` has finished without beginning this operation."""
@@ -162,8 +167,8 @@ class Monitor:
                 self._fail("another rank died", details)
 
     def _check_departures(self) -> None:
-        wait = self._waiting
-        if wait is not None and self.finished:
+        waits = [self._waiting, *self._queued.copy().values()] if self.finished else []
+        for wait in filter(None, waits):
             gone = [rank for rank in wait.ranks if self.has_left(rank, wait.channel, wait.number)]
             if gone:
                 details = f"{name_ranks(gone)} exited early: rank {self._rank} waited in {wait}"

@@ -13,11 +13,14 @@ from meshwright.comm import world
 from meshwright.comm.blocks import Block
 from meshwright.layout.indices import overlap
 from meshwright.layout.layout import Layout
+from meshwright.layout.mesh import Grid
 from meshwright.layout.placement import SUM, Partial, Split
 from meshwright.layout.reshard import Move, ReshardStep, arrivals, departures, plan_reshard
 
 Finish = Callable[[], list[Tensor]]
 """Waits for a move, and returns its results."""
+Landing = tuple[Tensor, list[Block]]
+"""A buffer to receive into, and the blocks that must then be copied out of it."""
 
 _SHORT_FLOATS = (torch.float16, torch.bfloat16)
 
@@ -123,38 +126,48 @@ class Mover:
             wanted = [(s.target.region(rank), s.source.region(peer)) for s in self._steps]
             self._outgoing.append([Block(overlap(mine, other), mine) for mine, other in held])
             self._incoming.append([Block(overlap(mine, other), mine) for mine, other in wanted])
+        self._arriving = [[block.numel for block in blocks] for blocks in self._incoming]
+        self._summed_in = torch.float32 if self._dtype in _SHORT_FLOATS else self._dtype
         self.start = {
             Move.ALL_REDUCE: self._all_reduce,
             Move.REDUCE_SCATTER: self._reduce_scatter,
         }.get(first.move, self._collect)
-        if first.move is Move.ALL_GATHER and len(self._steps) > 1 and self._arrives_in_order():
-            self.start = self._gather_rows
-
-    def _arrives_in_order(self) -> bool:
-        """Whether each result is the peers' shards, end to end."""
-        return all(
-            isinstance(split := step.source.placements[step.axis or 0], Split)
-            and split.dim == 0
-            and split.cut.is_contiguous
-            for step in self._steps
+        # Then a tensor is a matrix with a row for each peer, and one kernel moves all its blocks.
+        cut = self._incoming if first.move is Move.ALL_GATHER else self._outgoing
+        sizes = {tuple(block.numel for block in blocks) for blocks in cut}
+        self._is_even = (
+            first.move is not Move.ALL_TO_ALL
+            and all(map(_has_ordered_rows, self._steps))
+            and len(sizes) == 1
+            and all(sizes.pop())
         )
+        if first.move is Move.ALL_GATHER and len(self._steps) > 1:
+            self.start = self._gather_bucket
 
-    def _gather_rows(self, shards: Sequence[Tensor]) -> Finish:
-        sizes = [[block.numel for block in blocks] for blocks in self._incoming]
-        own = _packed(shards)
-        me = self._group.index
-        buffers = [own if at == me else self._empty(sum(each)) for at, each in enumerate(sizes)]
-        work = self._group.all_gather(buffers, own)
+    def _gather_bucket(self, shards: Sequence[Tensor]) -> Finish:
+        sizes, me = self._arriving, self._group.index
+        whole = self._empty(sum(map(sum, sizes)))
+        buffers = list(whole.split(list(map(sum, sizes))))
+        torch.cat([shard.reshape(-1) for shard in shards], out=buffers[me])
+        work = self._group.all_gather(buffers, buffers[me])
 
         def finish() -> list[Tensor]:
             work.wait()
+            results = [self._empty(shape) for shape in self._shapes]
+            if self._is_even:
+                rows = [result.view(len(sizes), -1) for result in results]
+                torch.split_with_sizes_copy(whole.view(len(sizes), -1), sizes[0], 1, out=rows)
+                return results
             pieces = zip(*map(Tensor.split_with_sizes, buffers, sizes), strict=True)
-            return [torch.cat(p).view(shape) for p, shape in zip(pieces, self._shapes, strict=True)]
+            for index, (result, own) in enumerate(zip(results, pieces, strict=True)):
+                if _has_ordered_rows(self._steps[index]):
+                    torch.cat(own, out=result.view(-1))
+                else:
+                    for blocks, piece in zip(self._incoming, own, strict=True):
+                        blocks[index].put(result, piece)
+            return results
 
         return finish
-
-    def _reducible(self, buffer: Tensor) -> Tensor:
-        return buffer.float() if self._dtype in _SHORT_FLOATS else buffer
 
     def _reduction(self) -> str:
         if self._op in ("sum", "avg"):
@@ -175,43 +188,61 @@ class Mover:
         return finish
 
     def _all_reduce(self, shards: Sequence[Tensor]) -> Finish:
-        buffer = self._reducible(_packed(shards))
+        buffer = _packed(shards).to(self._summed_in)
         if buffer is shards[0] and not self._in_place:
             buffer = buffer.clone()
         return self._reduced(self._group.all_reduce(buffer, self._reduction()), buffer)
 
-    def _packed_by_peer(self, shards: Sequence[Tensor]) -> list[Tensor]:
-        return [
-            _packed([block.take(shard) for block, shard in zip(blocks, shards, strict=True)])
-            for blocks in self._outgoing
-        ]
+    def _packed_by_peer(self, shards: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+        """End to end in one buffer, which a transport can then pass on as it is."""
+        if self._is_even:
+            rows = [shard.reshape(len(self._outgoing), -1) for shard in shards]
+            return list((_packed(rows) if len(rows) == 1 else torch.cat(rows, 1)).to(dtype))
+        pieces = [b.take(shard) for blocks in self._outgoing for b, shard in zip(blocks, shards)]
+        sizes = [sum(block.numel for block in blocks) for blocks in self._outgoing]
+        if len(shards) > 1:
+            return list(_packed(pieces).to(dtype).split(sizes))
+        if dtype == self._dtype and all(piece.is_contiguous() for piece in pieces):
+            return pieces
+        parts = list(self._empty(sum(sizes), dtype).split(sizes))
+        for part, piece in zip(parts, pieces, strict=True):
+            part.view(piece.shape).copy_(piece.resolve_conj().resolve_neg())
+        return parts
 
     def _reduce_scatter(self, shards: Sequence[Tensor]) -> Finish:
-        terms = [self._reducible(term) for term in self._packed_by_peer(shards)]
+        terms = self._packed_by_peer(shards, self._summed_in)
         buffer = torch.empty_like(terms[self._group.index])
         return self._reduced(self._group.reduce_scatter(buffer, terms, self._reduction()), buffer)
 
     def _collect(self, shards: Sequence[Tensor]) -> Finish:
         """An all-gather or an all-to-all."""
         results = [self._empty(shape) for shape in self._shapes]
-        landings = [self._landing(blocks, results) for blocks in self._incoming]
+        landings = self._landings(self._incoming, results)
         buffers = [buffer for buffer, _ in landings]
         if self._steps[0].move is Move.ALL_GATHER:
             work = self._group.all_gather(buffers, _packed(shards))
         else:
-            work = self._group.all_to_all(buffers, self._packed_by_peer(shards))
+            work = self._group.all_to_all(buffers, self._packed_by_peer(shards, self._dtype))
         return _landed(work, landings, results)
 
-    def _landing(self, blocks: list[Block], results: list[Tensor]) -> tuple[Tensor, list[Block]]:
-        """A buffer to receive into, and the blocks that must then be copied out of it."""
-        if len(blocks) == 1 and (direct := blocks[0].memory(results[0])) is not None:
-            return direct, []
-        return self._empty(sum(block.numel for block in blocks)), blocks
+    def _landings(self, incoming: list[list[Block]], results: list[Tensor]) -> list[Landing]:
+        direct = [blocks[0].memory(results[0]) if len(blocks) == 1 else None for blocks in incoming]
+        sizes = [
+            sum(block.numel for block in blocks) if view is None else 0
+            for blocks, view in zip(incoming, direct, strict=True)
+        ]
+        is_direct = all(view is not None for view in direct)
+        staged: Any = direct if is_direct else self._empty(sum(sizes)).split(sizes)
+        return [
+            (buffer, blocks) if view is None else (view, [])
+            for buffer, blocks, view in zip(staged, incoming, direct, strict=True)
+        ]
 
     def _plan_exchange(self) -> None:
         (step,), rank = self._steps, self._rank
         source, target = step.source, step.target
         coming = arrivals(source, target, rank)
+        self._among = _spanning(source.grid, target.grid)
         self._sends = [
             (peer, Block(region, source.region(rank)))
             for peer, region in departures(source, target, rank)
@@ -227,21 +258,38 @@ class Mover:
 
     def _exchange(self, shards: Sequence[Any]) -> Finish:
         (shard,) = shards
+        if self._device.type == "cuda" and self._rank in self._among:
+            world.group(self._among).connect(self._device)  # even if this rank has no message
         if self._kept and not self._receives:
             results = [self._kept[0][0].take(shard)]
         else:
             results = [self._empty(self._shapes[0])]
             for inside_source, inside_target in self._kept:
                 inside_target.put(results[0], inside_source.take(shard))
-        landings = [self._landing([block], results) for _, block in self._receives]
+        landings = self._landings([[block] for _, block in self._receives], results)
         work = world.exchange(
             [(peer, block.take(shard).contiguous()) for peer, block in self._sends],
             [
                 (peer, buffer)
                 for (peer, _), (buffer, _) in zip(self._receives, landings, strict=True)
             ],
+            self._among,
         )
         return _landed(work, landings, results)
+
+
+def _has_ordered_rows(step: ReshardStep) -> bool:
+    """Whether the tensor that is gathered or scattered is the peers' shards, end to end."""
+    cut_side = step.source if step.move is Move.ALL_GATHER else step.target
+    split = cut_side.placements[step.axis or 0]
+    return isinstance(split, Split) and split.dim == 0 and split.cut.is_contiguous
+
+
+def _spanning(source: Grid, target: Grid) -> tuple[int, ...]:
+    """Pipeline stages share their mesh's communicator, however many they exchange with."""
+    meshes = sorted(((grid.parent or grid).ranks for grid in (source, target)), key=len)
+    both = {*meshes[0], *meshes[1]}
+    return meshes[1] if len(both) == len(meshes[1]) else tuple(sorted(both))
 
 
 def _packed(shards: Sequence[Tensor]) -> Tensor:
@@ -250,7 +298,7 @@ def _packed(shards: Sequence[Tensor]) -> Tensor:
     return torch.cat([shard.reshape(-1) for shard in shards])
 
 
-def _landed(work: Any, landings: list[tuple[Tensor, list[Block]]], results: list[Tensor]) -> Finish:
+def _landed(work: Any, landings: list[Landing], results: list[Tensor]) -> Finish:
     def finish() -> list[Tensor]:
         work.wait()
         for buffer, blocks in landings:

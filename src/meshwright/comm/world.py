@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from meshwright.comm.buffers import as_bytes, copy_unless_same, readable, writable
 from meshwright.comm.group import Group
 from meshwright.comm.link import Link
+from meshwright.comm.nccl import Messages, Nccl
 from meshwright.comm.session import Session
 from meshwright.comm.work import Work, join
 from meshwright.errors import CommunicationError
@@ -18,7 +18,7 @@ from meshwright.errors import CommunicationError
 _session: Session | None = None
 _generation = 0
 _groups: dict[tuple[int, ...], Group] = {}
-_links: dict[tuple[int, int, bool], Link] = {}
+_links: dict[tuple[int, int], Link] = {}
 
 
 def _connect() -> Session | None:
@@ -79,6 +79,9 @@ def local_device(kind: str | torch.device | None = None) -> torch.device:
         local_rank = int(os.environ.get("LOCAL_RANK") or rank())
         device = torch.device("cuda", local_rank % torch.cuda.device_count())
     torch.cuda.set_device(device)
+    # Backward then stays on this thread, as on the CPU: it makes its NCCL calls in the same
+    # order as all others, and recomputed layers see the context that their forward saw.
+    torch.autograd.set_multithreading_enabled(False)
     return device
 
 
@@ -104,10 +107,12 @@ def meet(name: str, ranks: tuple[int, ...], value: Any) -> list[Any]:
     return session.meet(name, ranks, value) if session else [value]
 
 
-def exchange(sends: list[tuple[int, Tensor]], receives: list[tuple[int, Tensor]]) -> Work:
+def exchange(sends: Messages, receives: Messages, among: tuple[int, ...] | None = None) -> Work:
     """Post sends and receives by global rank. Between two ranks they match in posting order.
 
-    Both go on in the background, whatever this rank does next. Empty tensors are skipped.
+    Empty tensors are skipped. CPU tensors travel in the background, whatever this rank does next.
+    CUDA tensors travel on the communicator of the ranks `among`, by default all: an exchange then
+    takes its place in the one order in which the ranks make their collectives.
     """
     me = rank()
     for peer, _ in (*sends, *receives):
@@ -120,17 +125,34 @@ def exchange(sends: list[tuple[int, Tensor]], receives: list[tuple[int, Tensor]]
         raise CommunicationError("a rank's sends to itself must be received in the same exchange")
     for target, source in zip(own_targets, own_sources, strict=True):
         copy_unless_same(as_bytes(target), as_bytes(source))
-    sent = [_link(me, peer, tensor).post(tensor) for peer, tensor in outgoing if peer != me]
-    received = [_link(peer, me, tensor).post(tensor) for peer, tensor in incoming if peer != me]
-    return join(received + sent)
+    outgoing, incoming = ([m for m in side if m[0] != me] for side in (outgoing, incoming))
+    device = next((tensor.device for _, tensor in outgoing + incoming if tensor.is_cuda), None)
+    if device is None:
+        return _post(outgoing, incoming)
+    members = group(among or tuple(range(world_size())))
+    if isinstance(members.connect(device), Nccl):
+        return members.exchange(outgoing, incoming)
+    staged = [(peer, torch.empty_like(tensor, device="cpu")) for peer, tensor in incoming]
+
+    def land() -> None:
+        for (_, target), (_, source) in zip(incoming, staged, strict=True):
+            copy_unless_same(target, source)
+
+    return _post([(peer, tensor.cpu()) for peer, tensor in outgoing], staged).then(land)
 
 
-def _link(source: int, target: int, tensor: Tensor) -> Link:
-    session, key = _connect(), (source, target, tensor.is_cuda)
-    if key not in _links:
+def _post(sends: Messages, receives: Messages) -> Work:
+    me = rank()
+    sent = [_link(me, peer).post(tensor) for peer, tensor in sends]
+    return join([_link(peer, me).post(tensor) for peer, tensor in receives] + sent)
+
+
+def _link(source: int, target: int) -> Link:
+    session = _connect()
+    if (source, target) not in _links:
         assert session is not None
-        _links[key] = Link(session, *key)
-    return _links[key]
+        _links[source, target] = Link(session, source, target)
+    return _links[source, target]
 
 
 def _check_rank(peer: int) -> None:

@@ -63,6 +63,8 @@ class DataParallel(nn.Module):
         self.module = module
         self.training = module.training
         self.device = next(iter(parameters.values())).device
+        if self.device.type == "cuda":  # one thread then makes all NCCL calls
+            torch.autograd.set_multithreading_enabled(False)
         self.device_ids = list(device_ids) if device_ids else None
         self.output_device = output_device
         self.broadcast_buffers = broadcast_buffers is None or bool(broadcast_buffers)

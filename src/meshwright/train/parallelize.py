@@ -62,6 +62,8 @@ def parallelize(
     order.set_watch(None)
     agreement.follow_first_order(model, optimizer, grid)
     agreement.check_setup(model, optimizer, grid, plan)
+    if device.type == "cuda":  # two stages may exchange before the others first communicate
+        world.group(grid.ranks).connect(device)
     is_data_only = len(grid.ranks) == grid.ways(AxisRole.ROWS)
     # An example of each rank's own chunks does not fit the plain model.
     is_chunked = takes_local_inputs(plan) and not needs_graph(grid, plan)
