@@ -4,9 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import torch.distributed as dist
+
 import meshwright as mw
 import peers
-from workloads import MICROBATCHES, adamw
+from workloads import adamw, microbatches
 
 
 class Entry(NamedTuple):
@@ -17,7 +19,9 @@ class Entry(NamedTuple):
 
 def parallelized(workload, axis, **plan):
     model = workload.model()
-    mesh = mw.Mesh(**{axis: -1}, device="cpu")
+    mesh = mw.Mesh(**{axis: -1}, device=workload.device)
+    plan["precision"] = "bf16" if workload.device == "cuda" else None
+    plan["microbatches"] = microbatches(dist.get_world_size()) if axis == "pp" else 1
     example = workload.batch(0)
     return mw.parallelize(model, adamw(model.parameters()), mesh, mw.Plan(**plan), example=example)
 
@@ -41,7 +45,7 @@ def eager(workload, axis):
 
 def data_parallel(workload):
     model = mw.DataParallel(workload.model(), broadcast_buffers=False)
-    return peers.own_rows_step(model, adamw(model.parameters()))
+    return peers.own_rows_step(model, adamw(model.parameters()), workload.autocast)
 
 
 ENTRIES = {
@@ -58,10 +62,10 @@ ENTRIES = {
     "mw-zero3": Entry("ZeRO-3, static", partial(static, axis="dp", zero=3), "fsdp2"),
     "mw-tp": Entry("tp, static", partial(static, axis="tp"), "torch-tp"),
     "mw-tp-eager": Entry("tp, eager", partial(eager, axis="tp"), "torch-tp"),
-    "mw-pp": Entry("pp, static", partial(static, axis="pp", microbatches=MICROBATCHES), "torch-pp"),
+    "mw-pp": Entry("pp, static", partial(static, axis="pp"), "torch-pp"),
     "mw-pp-v": Entry(
         "pp, static, V schedule",
-        partial(static, axis="pp", microbatches=MICROBATCHES, schedule="zero-bubble-v"),
+        partial(static, axis="pp", schedule="zero-bubble-v"),
         "torch-pp",
     ),
     "mw-ddp": Entry("DataParallel", data_parallel, "ddp"),

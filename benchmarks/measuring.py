@@ -7,24 +7,31 @@ import sys
 import time
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
 MIB = 1 << 20
-LOSS_TOLERANCE = 2e-3
+LOSS_TOLERANCE = {"cpu": 2e-3, "cuda": 5e-2}
+"""GPUs compute in bf16, which FSDP2 and autocast round in different places."""
 
 
-def timed_step(step, batch, losses):
+def timed_step(step, batch, losses, device="cpu"):
     """This rank's seconds for a step that all ranks begin together. Adds to `losses`."""
-    dist.barrier()
+    settle = torch.get_device_module(device).synchronize
+    settle()
+    dist.all_reduce(torch.zeros(1))  # a barrier on the hosts
     began = time.perf_counter()
     loss = step(batch)
+    settle()
     seconds = time.perf_counter() - began
     losses.append(None if loss is None else loss.item())
     return seconds
 
 
-def resident(peak=False):
-    """This process's resident bytes. NaN where there is no /proc to tell."""
+def resident(peak=False, device="cpu"):
+    """This process's resident bytes, or its tensors' on a GPU. NaN where no /proc tells."""
+    if device == "cuda":
+        return torch.cuda.max_memory_allocated() if peak else torch.cuda.memory_allocated()
     if sys.platform != "linux":
         return math.nan
     lines = Path("/proc/self/status").read_text().splitlines()
@@ -32,10 +39,12 @@ def resident(peak=False):
     return int(fields["VmHWM" if peak else "VmRSS"].split()[0]) * 1024
 
 
-def forget_peak():
+def forget_peak(device="cpu"):
     """Hand freed memory back to the system, and measure the peak from here."""
     gc.collect()
-    if sys.platform == "linux":
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    elif sys.platform == "linux":
         getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
         Path("/proc/self/clear_refs").write_text("5")
 
@@ -46,7 +55,7 @@ def mean_over_ranks(losses_by_rank):
     return [sum(step) / len(step) for step in zip(*having, strict=True)]
 
 
-def check_losses(losses_by_name):
+def check_losses(losses_by_name, device="cpu"):
     """Stop unless all entries trained alike; a fast wrong step is worth nothing."""
     runs = [(name, losses) for name, losses in losses_by_name.items() if losses]
     if len(runs) < 2:
@@ -55,7 +64,7 @@ def check_losses(losses_by_name):
     largest = 0.0
     for name, losses in others:
         for step, (got, wanted) in enumerate(zip(losses, expected, strict=True), start=1):
-            if not abs(got - wanted) <= LOSS_TOLERANCE:
+            if not abs(got - wanted) <= LOSS_TOLERANCE[device]:
                 sys.exit(f"step {step}: {name} has loss {got:.5f}, but {first} has {wanted:.5f}")
             largest = max(largest, abs(got - wanted))
     return f"The losses of all {len(expected)} steps agree within {largest:.0e}."

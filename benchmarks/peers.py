@@ -4,12 +4,14 @@ Each function takes a workload and returns `step(global batch)`. That returns th
 whose mean over the ranks that have one is the whole batch's, or None.
 """
 
+from contextlib import nullcontext
+
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import (
@@ -19,8 +21,10 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 from torch.nn.parallel import DistributedDataParallel
+from transformers import LlamaForCausalLM
 
-from workloads import MICROBATCHES, adamw
+from meshwright.comm import world
+from workloads import adamw, microbatches
 
 
 class UnsupportedError(Exception):
@@ -30,10 +34,13 @@ class UnsupportedError(Exception):
 def floor(workload):
     """One rank's share of the Linear layers' three matrix products, into ready buffers."""
     tokens = workload.rows * workload.length // dist.get_world_size()
-    weights = [m.weight.detach() for m in workload.model().modules() if isinstance(m, nn.Linear)]
+    dtype = torch.bfloat16 if workload.device == "cuda" else torch.float32
+    layers = (m for m in workload.model().modules() if isinstance(m, nn.Linear))
+    weights = [layer.weight.detach().to(dtype) for layer in layers]
     buffers = {
         (outs, ins): [
-            torch.randn(shape) for shape in [(tokens, ins), (tokens, outs)] * 2 + [(outs, ins)]
+            torch.randn(shape, dtype=dtype, device=workload.device)
+            for shape in [(tokens, ins), (tokens, outs)] * 2 + [(outs, ins)]
         ]
         for outs, ins in {weight.shape for weight in weights}
     }
@@ -52,11 +59,12 @@ def _own_rows(batch):
     return {k: v.chunk(dist.get_world_size())[dist.get_rank()] for k, v in batch.items()}
 
 
-def own_rows_step(model, optimizer):
+def own_rows_step(model, optimizer, autocast=nullcontext):
     """The usual data-parallel loop. Equal rows on all ranks make the mean of means exact."""
 
     def step(batch):
-        loss = model(**_own_rows(batch)).loss
+        with autocast():
+            loss = model(**_own_rows(batch)).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -66,24 +74,26 @@ def own_rows_step(model, optimizer):
 
 
 def ddp(workload, compiled=False):
-    model = DistributedDataParallel(
-        workload.model(),
-        gradient_as_bucket_view=True,
-        static_graph=True,
-        forward_sync_buffers=False,
-    )
-    return own_rows_step(torch.compile(model) if compiled else model, adamw(model.parameters()))
+    """On one rank, plain PyTorch."""
+    model = workload.model()
+    if dist.get_world_size() > 1:
+        model = DistributedDataParallel(
+            model, gradient_as_bucket_view=True, static_graph=True, forward_sync_buffers=False
+        )
+    optimizer = adamw(model.parameters())
+    return own_rows_step(torch.compile(model) if compiled else model, optimizer, workload.autocast)
 
 
-def shard_fully(model):
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+def shard_fully(model, device="cpu"):
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    dtypes = (torch.bfloat16, torch.float32) if device == "cuda" else ()
     for module in (*model.model.layers, model):
-        fully_shard(module, mesh=mesh)
+        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(*dtypes))
     return model
 
 
 def fsdp2(workload):
-    model = shard_fully(workload.model())
+    model = shard_fully(workload.model(), workload.device)
     return own_rows_step(model, adamw(model.parameters()))
 
 
@@ -93,6 +103,8 @@ def deepspeed_zero(workload, stage):
     except ImportError:
         raise UnsupportedError("is not installed") from None
 
+    if workload.device == "cuda":
+        raise UnsupportedError("is set up only for CPUs")
     model = workload.model()
     config = {
         "train_batch_size": workload.rows,
@@ -128,7 +140,7 @@ def tensor_parallel(workload):
         },
         "lm_head": ColwiseParallel(use_local_output=False),
     }
-    parallelize_module(model, init_device_mesh("cpu", (ranks,)), plan)
+    parallelize_module(model, init_device_mesh(workload.device, (ranks,)), plan)
     # A fused kernel cannot take sharded and plain tensors at once.
     optimizer = adamw(
         {"params": [p for p in model.parameters() if isinstance(p, DTensor) == sharded]}
@@ -136,7 +148,8 @@ def tensor_parallel(workload):
     )
 
     def step(batch):
-        logits = model(input_ids=batch["input_ids"]).logits
+        with workload.autocast():
+            logits = model(input_ids=batch["input_ids"]).logits
         with loss_parallel():
             loss = _next_token_loss(logits, batch["labels"])
             loss.backward()
@@ -147,42 +160,45 @@ def tensor_parallel(workload):
     return step
 
 
-class _Half(nn.Module):
-    """The first or the last stage of a Llama."""
+class _Stage(nn.Module):
+    """Some layers of a Llama. The first stage also has the embedding, and the last the head."""
 
-    def __init__(self, model, cut, first):
+    def __init__(self, workload, layers, first, last):
         super().__init__()
+        model, self.autocast = workload.model(), workload.autocast
         self.rotary = model.model.rotary_emb
         self.before = model.model.embed_tokens if first else nn.Identity()
-        self.layers = model.model.layers[:cut] if first else model.model.layers[cut:]
-        self.after = nn.Identity() if first else nn.Sequential(model.model.norm, model.lm_head)
+        self.layers = model.model.layers[layers]
+        self.after = nn.Sequential(model.model.norm, model.lm_head) if last else nn.Identity()
 
     def forward(self, x):
-        x = self.before(x)
-        positions = self.rotary(x, torch.arange(x.shape[1])[None])
-        for layer in self.layers:
-            x = layer(x, position_embeddings=positions)
-        return self.after(x)
+        with self.autocast():
+            x = self.before(x)
+            positions = self.rotary(x, torch.arange(x.shape[1], device=x.device)[None])
+            for layer in self.layers:
+                x = layer(x, position_embeddings=positions)
+            return self.after(x)
 
 
 def pipeline(workload):
-    """1F1B, cut where the two stages' matrix products are closest to equal."""
+    """1F1B, cut where the stages' matrix products are closest to equal."""
     if workload.tied:
         raise UnsupportedError("would untie the embedding and the head")
-    model, first = workload.model(), dist.get_rank() == 0
-    layer = sum(p.numel() for p in model.model.layers[0].parameters())
-    cut = round((workload.layers + model.lm_head.weight.numel() / layer) / 2)
-    half = _Half(model, cut, first)
-    stage = PipelineStage(half, dist.get_rank(), 2, torch.device("cpu"))
-    schedule = Schedule1F1B(stage, MICROBATCHES, loss_fn=_next_token_loss)
-    optimizer = adamw(half.parameters())
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    first, last = rank == 0, rank == ranks - 1
+    with torch.device("meta"):
+        outline = LlamaForCausalLM(workload.config())
+    layer = sum(p.numel() for p in outline.model.layers[0].parameters())
+    share = (workload.layers + outline.lm_head.weight.numel() / layer) / ranks
+    part = _Stage(workload, slice(round(rank * share), round((rank + 1) * share)), first, last)
+    stage = PipelineStage(part, rank, ranks, world.local_device(workload.device))
+    schedule = Schedule1F1B(stage, microbatches(ranks), loss_fn=_next_token_loss)
+    optimizer = adamw(part.parameters())
 
     def step(batch):
         losses = []
-        if first:
-            schedule.step(batch["input_ids"])
-        else:
-            schedule.step(target=batch["labels"], losses=losses, return_outputs=False)
+        targets = {"target": batch["labels"], "losses": losses} if last else {}
+        schedule.step(*[batch["input_ids"]] * first, **targets, return_outputs=False)
         optimizer.step()
         optimizer.zero_grad()
         return torch.stack(losses).detach().mean() if losses else None
@@ -192,4 +208,4 @@ def pipeline(workload):
 
 def _next_token_loss(logits, labels):
     following = F.pad(labels[:, 1:], (0, 1), value=-100)
-    return F.cross_entropy(logits.flatten(0, 1), following.flatten())
+    return F.cross_entropy(logits.flatten(0, 1).float(), following.flatten())

@@ -1,5 +1,7 @@
 """Races Meshwright against PyTorch's parallel stacks: meshwright run -n 2 --threads 1 THIS_FILE
 
+On GPUs, with a rank for each: meshwright run THIS_FILE --device cuda
+
 The entries take one step each in turn, so that all meet the same noise. A step's time is its
 slower rank's, and an entry's time is the median. Its memory is what the fuller rank holds at the
 peak of a warm step, beyond what it held before the entry was built.
@@ -28,19 +30,23 @@ from measuring import (
     resident,
     timed_step,
 )
+from meshwright.comm import world
 from peers import UnsupportedError
 from workloads import WORKLOADS
 
 ROUNDS = {"small": 60, "medium": 15, "smollm2": 7}
+DEFAULT_WORKLOADS = {"cpu": ["small", "medium"], "cuda": ["medium", "smollm2"]}
 # All entries are alive at once, and all of them at this size would take over 40 GB.
 DEFAULT_ENTRIES = {"smollm2": ["floor", "ddp", "fsdp2", "torch-tp", "mw-dp", "mw-zero3", "mw-tp"]}
 # DeepSpeed patches PyTorch for the whole process, so it races only when it is named.
 USUAL_ENTRIES = [name for name in ENTRIES if not name.startswith("deepspeed")]
+ON_ONE_RANK = ["floor", "ddp", "ddp-compile", "mw-dp", "mw-dp-compile"]
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=ROUNDS, default=["small", "medium"])
+    parser.add_argument("--workloads", nargs="+", choices=ROUNDS, help="default: by device")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--entries", nargs="+", choices=ENTRIES, help="default: all but DeepSpeed")
     parser.add_argument("--rounds", type=int, help=f"timed steps an entry (default: {ROUNDS})")
     parser.add_argument("--warm-up", type=int, default=3, help="untimed steps (default: 3)")
@@ -52,18 +58,19 @@ class Runner:
     """One entry on this rank."""
 
     def __init__(self, entry, workload, warm_up):
-        forget_peak()
-        before = resident()
+        forget_peak(workload.device)
+        before = resident(device=workload.device)
         self.workload, self.step = workload, entry.build(workload)
         self.losses = []
         for _ in range(warm_up):
-            forget_peak()
+            forget_peak(workload.device)
             self.take_step()
-        self.memory = resident(peak=True) - before
+        self.memory = resident(peak=True, device=workload.device) - before
         self.seconds = []
 
     def take_step(self):
-        return timed_step(self.step, self.workload.batch(len(self.losses)), self.losses)
+        batch = self.workload.batch(len(self.losses))
+        return timed_step(self.step, batch, self.losses, self.workload.device)
 
 
 def race(workload, names, warm_up, rounds):
@@ -124,21 +131,29 @@ def note(text):
 
 def main():
     args = parse_arguments()
-    if os.environ.get("WORLD_SIZE") != "2":
-        sys.exit("start this with `meshwright run -n 2 --threads 1`")
-    dist.init_process_group("gloo")
+    on_gpus, ranks = args.device == "cuda", int(os.environ.get("WORLD_SIZE", 0))
+    if not ranks or (ranks != 2 and not on_gpus):
+        sys.exit("start this with `meshwright run`, and on the CPU with `-n 2 --threads 1`")
+    world.local_device(args.device)
+    dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpus else "gloo")
     torch.set_num_threads(1)
     shared_memory = os.environ.get("MESHWRIGHT_SHARED_MEMORY") != "0"
     # What a process loads on its first backward should not count as the first entry's memory.
     WORKLOADS["small"].model()(**WORKLOADS["small"].batch(0)).loss.backward()
-    for name in args.workloads:
-        names = dict.fromkeys(args.entries or DEFAULT_ENTRIES.get(name, USUAL_ENTRIES))
+    for name in args.workloads or DEFAULT_WORKLOADS[args.device]:
+        workload = WORKLOADS[name].on_gpus(ranks) if on_gpus else WORKLOADS[name]
+        usual = USUAL_ENTRIES if on_gpus else DEFAULT_ENTRIES.get(name, USUAL_ENTRIES)
+        names = dict.fromkeys(args.entries or (usual if ranks > 1 else ON_ONE_RANK))
         rounds = args.rounds or ROUNDS[name]
-        results, skipped = race(WORKLOADS[name], names, args.warm_up, rounds)
-        agreement = check_losses({entry: result["losses"] for entry, result in results.items()})
+        results, skipped = race(workload, names, args.warm_up, rounds)
+        agreement = check_losses(
+            {k: result["losses"] for k, result in results.items()}, args.device
+        )
         if dist.get_rank() != 0:
             continue
-        print(f"\n### {name}, shared memory {'on' if shared_memory else 'off'}\n")
+        setting = f"shared memory {'on' if shared_memory else 'off'}"
+        setting = f"{ranks} x {torch.cuda.get_device_name()}" if on_gpus else setting
+        print(f"\n### {name}, {setting}\n")
         print(f"{table(results)}\n\nMedians of {rounds} steps. {agreement}", flush=True)
         for entry, reason in skipped.items():
             print(f"{ENTRIES[entry].title} {reason}.", flush=True)
@@ -147,13 +162,14 @@ def main():
                 "workload": name,
                 "shared_memory": shared_memory,
                 "torch": torch.__version__,
-                "machine": platform.machine(),
+                "machine": setting if on_gpus else platform.machine(),
                 "entries": results,
                 "skipped": skipped,
             }
             with args.json.open("a") as file:
                 print(json.dumps(record), file=file)
-    dist.barrier()
+    dist.all_reduce(torch.zeros(1))
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

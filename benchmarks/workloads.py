@@ -1,11 +1,13 @@
 """The models, batches and optimizer that every entry of a benchmark shares."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-MICROBATCHES = 4
+
+def microbatches(stages):
+    return 2 * stages
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,15 @@ class Workload:
     kv_heads: int = 4
     mlp: int | None = None
     tied: bool = False
+    device: str = "cpu"
+    """On "cuda", every entry computes in bf16 over fp32 weights."""
+
+    def on_gpus(self, ranks):
+        """With a batch that keeps a GPU busy."""
+        return replace(self, device="cuda", rows=4 * ranks, length=1024)
+
+    def autocast(self):
+        return torch.autocast(self.device, torch.bfloat16, enabled=self.device == "cuda")
 
     def config(self):
         return LlamaConfig(
@@ -36,13 +47,13 @@ class Workload:
 
     def model(self):
         torch.manual_seed(0)
-        return LlamaForCausalLM(self.config()).train()
+        return LlamaForCausalLM(self.config()).to(self.device).train()
 
     def batch(self, step):
         """Four batches in turn: the loss then falls, so that a wrong update shows in it."""
         generator = torch.Generator().manual_seed(step % 4)
         ids = torch.randint(self.vocabulary, (self.rows, self.length), generator=generator)
-        return {"input_ids": ids, "labels": ids.clone()}
+        return {"input_ids": ids.to(self.device), "labels": ids.to(self.device, copy=True)}
 
 
 WORKLOADS = {
