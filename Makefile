@@ -9,9 +9,17 @@ BASE := .venv/.base-installed
 DEV := .venv/.dev-installed
 endif
 
+# The tests for GPUs, null or real, need the CUDA build of torch.
+CUDA_TORCH ?= torch==2.14.1
+CUDA_VENV ?= .venv-cuda
+ifeq ($(CUDA_VENV),.venv-cuda)
+CUDA := .venv-cuda/.installed
+endif
+
 RANKS := $(BIN)/python -m meshwright run -n 2 --threads 1
 
 .PHONY: test lint demo bench bench-memory test-ops test-hosts test-kills test-slow
+.PHONY: test-nullgpu test-gpu test-lowest test-newest
 
 test: lint
 	$(BIN)/python -m pytest
@@ -45,6 +53,24 @@ test-kills: $(DEV)
 test-slow: $(DEV)
 	$(BIN)/python -m pytest -m slow
 
+# TESTS passes flags on: make test-nullgpu TESTS="-m slow"
+test-nullgpu: $(CUDA)
+	tests/nullgpu/run $(CUDA_VENV)/bin/python -m pytest tests/nullgpu $(TESTS)
+
+# On a host with one GPU or more.
+test-gpu: $(CUDA)
+	$(CUDA_VENV)/bin/python -c "import torch; assert torch.cuda.is_available(), 'there is no GPU'"
+	$(CUDA_VENV)/bin/python -m pytest tests/train/test_cuda.py tests/comm/test_collectives.py -k "gpu" -rs
+	$(CUDA_VENV)/bin/python -m meshwright run benchmarks/step_time.py --device cuda $(BENCH)
+
+# The CPU's tests on the oldest versions that pyproject.toml admits, and on the newest torch.
+test-lowest: .venv-lowest/.installed
+	CUDA_VISIBLE_DEVICES= .venv-lowest/bin/python -m pytest $(TESTS)
+
+test-newest: $(CUDA)
+	$(CUDA_VENV)/bin/python -m pip install --quiet --editable ".[dev]"
+	CUDA_VISIBLE_DEVICES= $(CUDA_VENV)/bin/python -m pytest $(TESTS)
+
 # The tested torch goes in first, or pip would take the newest release.
 .venv/.base-installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -54,4 +80,18 @@ test-slow: $(DEV)
 
 .venv/.dev-installed: .venv/.base-installed
 	.venv/bin/python -m pip install --quiet --editable ".[dev]"
+	touch $@
+
+# Compiling all of torch and transformers to bytecode would take longer than the tests.
+.venv-cuda/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-cuda
+	.venv-cuda/bin/python -m pip install --quiet --no-compile "$(CUDA_TORCH)" pytest psutil --editable ".[hf]"
+	touch $@
+
+# pip cannot resolve downwards. Then come the tools, which leave what is installed as it is.
+.venv-lowest/.installed: pyproject.toml
+	$(PYTHON) -m venv --clear .venv-lowest
+	.venv-lowest/bin/python -m pip install --quiet uv
+	.venv-lowest/bin/uv pip install --quiet --python .venv-lowest --resolution lowest-direct --editable ".[hf]"
+	.venv-lowest/bin/uv pip install --quiet --python .venv-lowest --editable ".[dev]"
 	touch $@

@@ -1,0 +1,179 @@
+"""NCCL calls in an order that cannot deadlock, and streams that do not race.
+
+`measure` checks both for every job. The first tests show that those checks can fail.
+"""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from gpu_jobs import Job, measure, most, run_logged, watching_operators
+from gpu_logs import find_deadlock, find_race, read_log
+
+import meshwright as mw
+from meshwright.comm import world
+from meshwright.plan.plan import SCHEDULES
+from oracle import short_id
+from ranks import stop_worlds
+
+TINY = {"vocab_size": 101, "hidden_size": 48, "intermediate_size": 44, "num_attention_heads": 6}
+TINY |= {"num_key_value_heads": 3, "tie_word_embeddings": True}
+
+
+def tiny(mode, mesh, layers=4, **plan):
+    return Job(mode, mesh, plan, config=TINY | {"num_hidden_layers": layers}, rows=9, length=7)
+
+
+def misbehave(how):
+    me, tensor = world.rank(), torch.zeros(8, device=world.local_device())
+    both = world.group((0, 1))
+    other = both.fork("a test")
+    both.connect(tensor.device), other.connect(tensor.device)
+    if how == "both send first":
+        world.exchange([(1 - me, tensor)], [])
+        world.exchange([], [(1 - me, tensor.clone())])
+    elif how == "two communicators in two orders":
+        for group in (both, other) if me else (other, both):
+            group.all_reduce(tensor).wait()
+    elif how == "different sizes":
+        both.all_reduce(tensor[me:]).wait()
+    else:
+        with watching_operators():
+            work = both.all_reduce(tensor)
+            tensor + 1
+            work.wait()
+
+
+@pytest.mark.parametrize(
+    ("how", "found"),
+    [
+        ("both send first", "wait for each other"),
+        ("two communicators in two orders", "wait for each other"),
+        ("different sizes", "do not match"),
+    ],
+)
+def test_a_deadlock_is_found(how, found):
+    with pytest.raises(AssertionError, match=found):
+        run_logged(2, misbehave, how)
+
+
+def test_a_missing_wait_is_found():
+    for rank in run_logged(2, misbehave, "reads too early"):
+        assert "all_reduce" in find_race(rank.log)
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        *(tiny("static", {"pp": 2}, microbatches=4, schedule=name) for name in SCHEDULES[1:]),
+        tiny("static", {"pp": 4}, microbatches=4, schedule="1f1b"),
+        tiny("static", {"dp": 2, "pp": 2}, microbatches=2, schedule="zero-bubble-v", zero=3),
+        tiny("static", {"dp": 2, "pp": 2, "tp": 2}, 2, microbatches=2, zero=2, sequence=True),
+        tiny("static", {"dp": 2, "tp": 2}, 2, precision="fp16"),
+        tiny("eager", {"pp": 2, "tp": 2}, 2),
+        tiny("loop", {"dp": 2, "tp": 2}, 2, zero=3, sequence=True),
+        *(
+            pytest.param(
+                tiny("static", mesh, 8, microbatches=4, schedule=name, zero=zero, sequence=True),
+                marks=pytest.mark.slow,
+            )
+            for name in SCHEDULES[1:]
+            for mesh, zero in [({"pp": 4, "dp": 2}, 1), ({"tp": 2, "dp": 2, "pp": 2}, 3)]
+        ),
+    ],
+    ids=lambda job: f"{job.mode},{short_id(job.mesh)},{short_id(job.plan)}",
+)
+def test_one_thread_calls_nccl_in_one_order_without_stalling(job):
+    for rank in measure(job):
+        assert rank.step.of("nccl")
+        assert len(rank.log.nccl_threads) == 1
+        assert len({call["comm"] for call in rank.log.of("nccl")}) <= 1 + len(job.mesh)
+    assert most(job, "syncs") <= 2
+
+
+def hand_out_weights():
+    """Rank 0 sends to every other rank, and the last stage does."""
+    model = torch.nn.Sequential(*(torch.nn.Linear(3, 3) for _ in range(world.world_size())))
+    loss_fn = lambda model, batch: model(batch).sum()
+    mw.parallelize(model, None, mw.Mesh(pp=-1), example=torch.ones(2, 3), loss_fn=loss_fn)
+    mw.TrainStep(model, None).evaluate(torch.ones(2, 3))
+
+
+def test_threads_and_communicators_do_not_grow_with_the_world():
+    stop_worlds()
+    found = [run_logged(size, hand_out_weights) for size in (2, 4)]
+    assert len({rank.threads for ranks in found for rank in ranks}) == 1
+    assert {len(rank.log.of("communicator")) for ranks in found for rank in ranks} == {1}
+
+
+def data_parallel_steps():
+    model = mw.DataParallel(torch.nn.Linear(3, 3).cuda(world.rank()))
+    for _ in range(3):
+        with watching_operators():
+            model(torch.ones(2, 3, device=world.rank())).sum().backward()
+
+
+def test_data_parallel_calls_nccl_from_one_thread():
+    for rank in run_logged(2, data_parallel_steps):
+        assert len(rank.log.nccl_threads) == 1
+        assert find_race(rank.log) is None
+
+
+def test_collectives_overlap_with_compute_on_a_stream_of_their_own():
+    for rank in measure(Job(mesh={"dp": 2}, plan={"zero": 3})):
+        (compute,) = {line["stream"] for line in rank.step.of("product")}
+        done, products, overlapped = {}, 0, set()
+        for line in rank.step:
+            products += line["kind"] == "product"
+            if line["kind"] == "nccl":
+                assert line["stream"] != compute
+                call = line
+            elif line["name"] == "record" and line["stream"] != compute:
+                done[line["event"]] = call["name"], products
+            elif line["name"] == "wait" and line["stream"] == compute:
+                name, before = done[line["event"]]
+                overlapped |= {name} if products > before else set()
+        assert overlapped == {"all_gather", "reduce_scatter"}
+
+
+LEAVING = """
+import os, sys, time, torch
+from meshwright.comm import world
+
+if os.fork():
+    os.environ["RANK"] = os.environ["LOCAL_RANK"] = "0"
+tensor = torch.ones(3, device=world.local_device())
+group = world.group((0, 1))
+group.all_reduce(tensor).wait()
+group.fork("a test").all_reduce(tensor).wait()
+if sys.argv[1] == "early" and world.rank() == 0:
+    group.all_reduce(tensor).wait()
+    time.sleep(60)  # as on a GPU that waits for rank 1
+"""
+
+
+def leave(how, folder):
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    settings = {"RANK": 1, "LOCAL_RANK": 1, "WORLD_SIZE": 2, "NULLGPU_LOG": folder}
+    settings |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.port}
+    settings |= {"TORCHELASTIC_USE_AGENT_STORE": True}
+    environment = os.environ | {name: str(value) for name, value in settings.items()}
+    command = [sys.executable, "-c", LEAVING, how]
+    ended = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    return ended, [read_log(folder / f"rank{rank}.jsonl") for rank in range(2)]
+
+
+def test_communicators_are_destroyed_at_exit_in_silence(tmp_path):
+    ended, logs = leave("together", tmp_path)
+    assert (ended.returncode, ended.stderr) == (0, "")
+    assert find_deadlock(logs) is None
+    for log in logs:
+        assert [line["name"] for line in log.of("communicator")] == ["init"] * 2 + ["destroy"] * 2
+
+
+def test_a_rank_that_leaves_a_gpu_waiting_is_named(tmp_path):
+    ended, _ = leave("early", tmp_path)
+    assert ended.returncode == 1
+    assert "rank 1 exited early: rank 0 waited in all_reduce" in ended.stderr
