@@ -1,6 +1,9 @@
 """Every private name of torch that the library relies on, so that an upgrade is checked here."""
 
 import contextlib
+import functools
+import os
+import sys
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
@@ -22,6 +25,24 @@ no_torch_function = torch._C._disabled_torch_function_impl
 shares_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 outside_tracing = _python_dispatch._disable_current_modes
 make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
+
+
+def make_guarded_wrapper(*arguments: Any) -> Any:
+    """C++ that asks it for its address gets an error, not a null pointer to launch a kernel on."""
+    wrapper = make_wrapper(*arguments)
+    torch._C._set_throw_on_mutable_data_ptr(wrapper)
+    return wrapper
+
+
+def guarded_fake_mode(**options: Any) -> Any:
+    """The same for fake tensors, from Python too."""
+    mode = FakeTensorMode(**options)
+    mode._allow_unsafe_data_ptr_access = False
+    return mode
+
+
+def asks_for_address(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and "Cannot access data pointer" in str(error)
 
 
 _data_checks: list[Callable[[torch.Tensor, torch.Tensor], None]] = []
@@ -275,6 +296,12 @@ def foreach_norm(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     return list(torch._foreach_norm(tensors))
 
 
+@functools.cache
+def elementwise_cuda_kernel(source: str, scalars: tuple[str, ...]) -> Callable[..., torch.Tensor]:
+    """Compiled by NVRTC, which comes with torch. `scalars` name its last arguments, integers."""
+    return torch.cuda.jiterator._create_jit_fn(source, **dict.fromkeys(scalars, 0))
+
+
 def foreach_copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
 
@@ -419,10 +446,15 @@ GRADIENT_HOOKS = vars(torch._C.TensorBase)["_backward_hooks"]
 _MODULE_LOOKUPS = (torch.nn.Module.__getattr__.__code__, torch.nn.Module.__setattr__.__code__)
 
 
-def python_reach(module: str, code: Any) -> int:
+def python_reach(module: str, frame: Any) -> int:
     """What torch's Python code can read of the user's: 0 nothing, 1 arguments, 2 globals too."""
     if module.startswith("torch.nn.") and module != "torch.nn.utils.parametrize":  # a cache
-        return 0 if code in _MODULE_LOOKUPS else 2
+        return 0 if frame.f_code in _MODULE_LOOKUPS else 2
+    if module == "torch.cuda.random":  # these callers rewind the CPU's generator with the GPU's
+        while frame.f_back and frame.f_globals.get("__name__", "").startswith("torch.cuda"):
+            frame = frame.f_back
+        callers = ("get_device_states", "set_device_states", "fork_rng")
+        return 0 if frame.f_code.co_qualname.startswith(callers) else 1
     return 0 if module.startswith(("torch._", "torch.fx")) and module != "torch._tensor" else 1
 
 
@@ -452,3 +484,22 @@ def ambient_settings(device: str) -> tuple[Any, ...]:
         torch._C._get_cudnn_sdp_enabled(),
         torch._C._len_torch_function_stack(),
     )
+
+
+@contextlib.contextmanager
+def honouring_shutdown_timeout() -> Iterator[None]:
+    """torch 2.11's launcher kills its ranks 30 seconds after a signal, whatever is asked for."""
+    from torch.distributed.elastic.multiprocessing.api import PContext, SignalException
+
+    launched: Any = PContext
+    close, seconds = launched.close, os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
+
+    def close_later(self: Any, death_sig: Any = None, timeout: int = 30) -> None:
+        is_signalled = isinstance(sys.exception(), SignalException)
+        close(self, death_sig, int(seconds) if seconds and is_signalled else timeout)
+
+    launched.close = close_later if torch.__version__.startswith("2.11.") else close
+    try:
+        yield
+    finally:
+        launched.close = close

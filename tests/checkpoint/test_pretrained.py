@@ -1,7 +1,10 @@
 """Loading and exporting transformers folders, with `from_pretrained` as the oracle."""
 
+import importlib.metadata
 import json
+import tomllib
 import warnings
+from pathlib import Path
 from unittest import mock
 
 import peft
@@ -21,7 +24,8 @@ from checkpoint_support import (
 from safetensors.torch import load_file, save_file
 
 import meshwright as mw
-from meshwright.checkpoint.huggingface import export
+import zoo
+from meshwright.checkpoint.huggingface import conversion, export
 from meshwright.cli.main import main
 from ranks import run_ranks
 
@@ -309,3 +313,12 @@ def export_onto_a_file(path):
 def test_a_failed_export_raises_on_every_rank(tmp_path):
     (tmp_path / "file").touch()
     run_ranks(3, export_onto_a_file, tmp_path / "file")
+
+
+def test_an_old_transformers_is_refused(tmp_path, monkeypatch):
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert conversion.TRANSFORMERS in project["optional-dependencies"]["hf"]
+    (model := zoo.build("llama")).save_pretrained(tmp_path)
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: "5.0.0")
+    with pytest.raises(mw.MeshwrightError, match="pip install 'transformers>="):
+        mw.load(tmp_path, model)

@@ -42,6 +42,23 @@ def test_ranks_get_their_flags_and_a_share_of_the_cores(script):
     assert reports == [[rank, "2", threads, "7.0", "0", own] for rank in "01"]
 
 
+STUBBORN = """
+import signal, time
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+print("ready", flush=True)
+time.sleep(25)
+print("outlived its time", flush=True)
+"""
+
+
+def test_ranks_have_the_time_after_a_signal_that_the_environment_gives(script, monkeypatch):
+    monkeypatch.setenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "1")
+    with started("run", "-n", 1, script(STUBBORN)) as process:
+        assert process.stdout.readline() == "ready\n"
+        process.terminate()
+        assert process.communicate(timeout=60)[0] == ""
+
+
 def test_multi_host_flags_join_two_launchers(script):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

@@ -1,5 +1,7 @@
 """`meshwright train` from end to end, against a plain PyTorch loop."""
 
+import contextlib
+import io
 import os
 import signal
 import time
@@ -15,6 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, MixtralConfig
 from meshwright.cli.main import main
 from meshwright.cli.run_folder import RunFolder
 from meshwright.cli.tokens import Batches
+from ranks import run_ranks
 
 RECIPE = ["--batch-size", 3, "--seq-len", 16, "--lr", 0.003]
 LONG = 150
@@ -120,6 +123,28 @@ def test_a_mesh_gives_the_numbers_of_one_device(files, tmp_path, flags):
     result = meshwright(*line(files, tmp_path, "--steps", 4, *flags.split()))
     assert result.returncode == 0, result.stderr
     assert_matches_plain_pytorch(files, tmp_path, [0.003] * 4)
+
+
+def train_as_rank(words):
+    with contextlib.redirect_stderr(io.StringIO()) as said, mock.patch.dict(os.environ):
+        assert main(words) == 0, said.getvalue()
+    return said.getvalue()
+
+
+def test_a_pipeline_gets_microbatches_unless_the_model_cannot_have_them(files, tmp_path):
+    flags = ["--steps", 2, "--mesh", "pp=2"]
+    said, _ = run_ranks(2, train_as_rank, line(files, tmp_path / "a", *flags))
+    assert "in 3 microbatches" in said
+    assert_matches_plain_pytorch(files, tmp_path / "a", [0.003] * 2)
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 3}
+    config = MixtralConfig(vocab_size=301, output_router_logits=True, **sizes)
+    model = AutoModelForCausalLM.from_config(config)
+    model.save_pretrained(files / "balanced")
+    AutoTokenizer.from_pretrained(files / "model").save_pretrained(files / "balanced")
+    run_ranks(2, train_as_rank, line(files, tmp_path / "b", *flags, model="balanced"))
+    expected = model(**batches_of(tmp_path / "b").training(1)).loss.item()
+    assert metrics(tmp_path / "b", "loss")[0] == pytest.approx(expected, abs=1e-4)
 
 
 def test_lora_starts_from_the_model_and_leaves_adapters(files, tmp_path):

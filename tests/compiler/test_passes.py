@@ -159,18 +159,17 @@ def test_recompute():
     assert_expected_inline(
         after("recompute", model, plan=mw.Plan(recompute="0")),
         """\
-- B  %13 = mul(%12, %8)
-- B  %14 = tanh_backward(%13, %2)
-+ B  %19 = t(0.0.weight)
-+ B  %20 = mm(batch0, %19)
-+ B  %21 = tanh(%20)
-+ B  %22 = empty_like(%21)
-+ B  %23 = uniform(%22, %4)
-+ B  %24 = lt(%23)
-+ B  %25 = _to_copy(%24)
-+ B  %26 = div(%25)
-+ B  %13 = mul(%12, %26)
-+ B  %14 = tanh_backward(%13, %21)
+- B  %12 = mul(%11, %7)
+- B  %13 = tanh_backward(%12, %2)
++ B  %18 = t(0.0.weight)
++ B  %19 = mm(batch0, %18)
++ B  %20 = tanh(%19)
++ B  %21 = empty_like(%20)
++ B  %22 = mask(%21, %4)
++ B  %23 = _to_copy(%22)
++ B  %24 = div(%23)
++ B  %12 = mul(%11, %24)
++ B  %13 = tanh_backward(%12, %20)
 """,
     )
 

@@ -33,6 +33,8 @@ from meshwright.comm import world
 library = ctypes.CDLL(None)
 
 EXPERT_WIDTH = 352
+"""No other dim has this size."""
+_REAL = (torch.Tensor, torch.nn.Parameter)
 _SIZES = {"vocab_size": 8192, "hidden_size": 512, "num_hidden_layers": 4, "num_attention_heads": 8}
 _MODELS = {
     "gpt2": {},
@@ -58,7 +60,8 @@ class Job:
     optimizer: dict = field(default_factory=dict)
     cudnn: bool = True
     """Without its attention, torch chooses kernels as it does on an A100."""
-    on_meta: bool = False
+    built_on: str = "cuda"
+    """Where it takes no time, since no value is drawn."""
     prepare: object = None
     """Called with the model and the optimizer, before they go to the GPU."""
 
@@ -71,7 +74,7 @@ def note(kind, name, **members):
 def build_model(job):
     sizes = _SIZES | {"bos_token_id": 0, "eos_token_id": 0} | _MODELS[job.model] | job.config
     config = transformers.AutoConfig.for_model(job.model, **sizes)
-    with torch.device("meta" if job.on_meta else "cpu"):
+    with torch.device(job.built_on):
         return transformers.AutoModelForCausalLM.from_config(config).train()
 
 
@@ -89,8 +92,6 @@ def make_batch(job, padded_to=None):
 def _meshwright_step(job, model, optimizer):
     plan = mw.Plan(**{"precision": "bf16", **job.plan})
     mw.parallelize(model, optimizer, mw.Mesh(**job.mesh), plan, example=make_batch(job))
-    if job.on_meta:
-        mw.load(None, model)
     if job.mode != "loop":
         return mw.TrainStep(model, optimizer, static=job.mode == "static", clip_norm=1.0)
     return lambda batch: _update(model, optimizer, model(**batch).loss)
@@ -104,8 +105,6 @@ def _pytorch_step(job, model):
         policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
         for module in (*model.model.layers, model):
             fully_shard(module, mp_policy=policy, reshard_after_forward=True)
-    if job.on_meta:
-        model.to_empty(device=device)
     optimizer = torch.optim.AdamW(model.to(device).parameters(), **job.optimizer)
 
     def step(batch):
@@ -151,7 +150,7 @@ class _Operators(TorchDispatchMode):
 
 
 def _spans(values):
-    tensors = (t for t in tree_leaves(values) if torch.is_tensor(t) and t.is_cuda and t.numel())
+    tensors = (t for t in tree_leaves(values) if type(t) in _REAL and t.is_cuda and t.numel())
     extent = lambda t: 1 + sum((size - 1) * stride for size, stride in zip(t.shape, t.stride()))
     return [[t.data_ptr(), t.data_ptr() + extent(t) * t.itemsize] for t in tensors]
 

@@ -23,7 +23,8 @@ TINY |= {"num_key_value_heads": 3, "tie_word_embeddings": True}
 
 
 def tiny(mode, mesh, layers=4, **plan):
-    return Job(mode, mesh, plan, config=TINY | {"num_hidden_layers": layers}, rows=9, length=7)
+    config = TINY | {"num_hidden_layers": layers}
+    return Job(mode, mesh, plan, config=config, rows=9, length=7, built_on="cpu")
 
 
 def misbehave(how):

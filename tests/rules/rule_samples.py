@@ -92,6 +92,7 @@ def factories():
     yield c(3, 5).new_empty_strided((3, 5), (1, 3))
     rule_for(aten.add.Tensor)  # loads the table, which defines the library's own ops
     yield torch.ops.meshwright.uniform(c(3, 4, 5), torch.tensor(7), torch.float64)
+    yield torch.ops.meshwright.mask(c(3, 4, 5), torch.tensor(7), torch.float32, 0.4)
     yield torch.ops.meshwright.constrain(c(3, 5), 1, None)
     yield torch.ops.meshwright.constrain(c(3, 5), None, None)
     yield torch.ops.meshwright.constrain_rows(c(3, 5))

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 
 GRIDS = [grid_of(tp=2), grid_of(tp=3), grid_of(dp=2, tp=2), grid_of(a=3, tp=2)]
 CUDA_ONLY = ("flash_attention", "efficient_attention", "cudnn_attention", "_fused_rms_norm")
+CUDA_ONLY += ("attention_forward", "attention_forward.default", "_cell", "_cell_backward_impl")
 MODEL_OPS = """
     _grouped_mm.default _log_softmax.default _log_softmax_backward_data.default
     _safe_softmax.default _scaled_dot_product_flash_attention_for_cpu.default

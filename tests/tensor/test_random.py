@@ -1,6 +1,9 @@
 """Random ops give the same values on every mesh, from sound distributions."""
 
+import ctypes
+import itertools
 import math
+import subprocess
 
 import pytest
 import torch
@@ -10,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 import meshwright as mw
 from meshwright import Mesh, Replicate, Shard
 from meshwright.comm import world
+from meshwright.layout.indices import IndexSet
+from meshwright.rules.randomness import MASK_KERNEL, mask_block, mask_by_words
 from ranks import run_ranks
 
 DRAWS = [
@@ -78,3 +83,29 @@ def test_recomputation_draws_the_same_mask():
     result = checkpoint(lambda t: F.dropout(t, 0.5).square(), leaf, use_reentrant=False)
     result.sum().backward()
     torch.testing.assert_close(leaf.grad.full(), 2 * result.full())
+
+
+def test_the_cuda_kernel_for_masks_gives_the_cpus_masks(tmp_path):
+    """Its source is plain C++, so the host's compiler can run it."""
+    entry = (
+        "long a, long b, long c, long d, long e, long f) { return meshwright_mask(a,b,c,d,e,f); }"
+    )
+    (tmp_path / "mask.cpp").write_text(f'{MASK_KERNEL} extern "C" long word({entry}')
+    subprocess.run(
+        ["g++", "-shared", "-fPIC", "mask.cpp", "-o", "mask.so"], cwd=tmp_path, check=True
+    )
+    word = ctypes.CDLL(str(tmp_path / "mask.so")).word
+    word.argtypes, word.restype = [ctypes.c_long] * 6, ctypes.c_long
+
+    def kernel(outer, inner, **scalars):
+        outer, inner = torch.broadcast_tensors(outer, inner)
+        return outer.clone().map_(inner, lambda a, b: word(a, b, *scalars.values()))
+
+    shape, key, like = (4, 5, 43), 2**62 - 12345, torch.empty(0)
+    for runs in ([(0, 43)], [(3, 19)], [(1, 4), (20, 31)]):
+        region = IndexSet.of([(1, 3)]), IndexSet.of([(0, 1), (3, 5)]), IndexSet.of(runs)
+        for dtype, chance in itertools.product([torch.float32, torch.float64], [0, 0.1, 0.9, 1]):
+            found = mask_by_words(kernel, shape, region, like.device, key, dtype, chance)
+            assert torch.equal(
+                found, mask_block(shape, region, like, torch.tensor(key), dtype, chance)
+            )

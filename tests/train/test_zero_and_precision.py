@@ -1,5 +1,6 @@
 """ZeRO, optimizers through TrainStep, and mixed precision."""
 
+import re
 from functools import partial
 
 import pytest
@@ -10,7 +11,8 @@ import meshwright as mw
 import oracle
 import zoo
 from meshwright.capture.printer import op_label
-from meshwright.plan.parallelized import parallel_state
+from meshwright.eager.precision import check_overflow
+from meshwright.plan.parallelized import LossScale, parallel_state
 from oracle import check_model, check_script, check_zoo, short_id
 from ranks import run_ranks
 
@@ -123,7 +125,7 @@ def _mixed(setting, reentrant=False):
         assert dtypes == {wanted} and {p.dtype for p in model.parameters()} == {torch.float32}
     if setting.mode == "static":
         nodes = setting.step.program.graph.nodes
-        reduced = {n.made[0].dtype for n in nodes if "reduce" in op_label(n) and "[" in op_label(n)}
+        reduced = {n.made[0].dtype for n in nodes if re.search(r"reduce.*\[dp", op_label(n))}
         added = {n.made[0].dtype for n in nodes if op_label(n) == "accumulate"}
         assert reduced | added == {torch.float32} | (reduced & {torch.int64})
     changes = [whole - before[name] for name, whole in oracle.whole(model.state_dict()).items()]
@@ -151,10 +153,10 @@ def test_fp16_gradients_are_true_under_reentrant_checkpointing():
     check_script(_mixed, {"dp": 2}, plan, "loop", [True], rtol=3e-3, atol=6e-5)
 
 
-def _overflow(mode):
+def _overflow(mode, fused):
     """Only the last row overflows, and one rank has it."""
     model, (x,) = mlp(), inputs(1)
-    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
     loss_fn = lambda model, batch: (model(batch[0]).float().square() * batch[1]).mean()
     mild, harsh = torch.full((7, 1), 0.1), torch.tensor([0.1] * 6 + [1e6]).view(7, 1)
     setting = oracle.Setting({"dp": 2, "pp": 2}, mw.Plan(precision="fp16", zero=1), mode)
@@ -173,10 +175,38 @@ def _overflow(mode):
     return history
 
 
-@pytest.mark.parametrize("mode", ["static", "eager", "loop"])
-def test_all_ranks_and_stages_skip_an_overflowed_step_together(mode):
+@pytest.mark.parametrize(
+    ("mode", "fused"),
+    [("static", None), ("static", True), ("eager", None), ("loop", None), ("loop", True)],
+)
+def test_all_ranks_and_stages_skip_an_overflowed_step_together(mode, fused):
     expected = [({True}, 2**16), ({False}, 2**15), ({False}, 2**14), ({True}, 2**14)]
-    assert run_ranks(4, _overflow, mode) == [expected] * 4
+    assert run_ranks(4, _overflow, mode, fused) == [expected] * 4
+
+
+def test_the_loss_scale_doubles_after_2000_good_steps():
+    scale, optimizer = LossScale(torch.tensor(8.0), torch.tensor(1998)), oracle.sgd(mlp())
+    for expected in [(8, 1999), (16, 0), (16, 1)]:
+        assert check_overflow(scale, torch.tensor(1.0), optimizer)
+        assert (scale.scale.item(), scale.good_steps.item()) == expected
+
+
+def _converted_copies():
+    """Autocast's copy of a stored weight is served from the weight only while the two agree."""
+    torch.manual_seed(0)
+    model, x = torch.nn.Linear(5, 7), torch.randn(3, 5).bfloat16()
+    weight = model.weight.detach().bfloat16()
+    mw.parallelize(model, None, mw.Mesh(dp=2), mw.Plan(zero=3, precision="bf16"))
+    with torch.no_grad():
+        kept, changed = model.weight.bfloat16(), model.weight.bfloat16().mul_(2)
+        torch.testing.assert_close((x @ kept.T).full(), x @ weight.T)
+        torch.testing.assert_close((x @ changed.T).full(), 2 * x @ weight.T)
+        model.weight.zero_()
+        torch.testing.assert_close((x @ kept.T).full(), x @ weight.T)
+
+
+def test_a_converted_weight_keeps_its_own_values():
+    run_ranks(2, _converted_copies)
 
 
 @pytest.mark.parametrize("mode", ["static", "loop"])

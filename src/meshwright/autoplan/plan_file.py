@@ -30,7 +30,7 @@ def read_plan(path: str | os.PathLike[str]) -> tuple[dict[str, int], Plan]:
             raise PlanError(f'{path} needs a "{name}" object')
     axes, settings = fields["mesh"], fields["plan"]
     check_keys(axes, ROLES, f"the mesh in {path}")
-    check_keys(settings, json.loads(Plan().to_json()), f"the plan in {path}")
+    check_keys(settings, ["version", *vars(Plan())], f"the plan in {path}")
     for name, size in axes.items():
         if type(size) is not int or size < 1:
             raise PlanError(f"in {path}, {name} must be a whole number above 0, not {size!r}")

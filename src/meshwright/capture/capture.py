@@ -83,7 +83,7 @@ def _capture(
     followed instead of refused. With `domain`, the batch has that one's symbolic shapes.
     """
     options: Any = {"allow_non_fake_inputs": True, "shape_env": domain and domain.environment}
-    recorder = Recorder(None if real else _torch.FakeTensorMode(**options))
+    recorder = Recorder(None if real else _torch.guarded_fake_mode(**options))
     weights = parameters or dict(model.named_parameters())
     tensors: dict[tuple[Source, Any], Tensor] = {(Source.PARAMETER, n): weights[n] for n in weights}
     tensors |= {(Source.BUFFER, name): buffer for name, buffer in model.named_buffers()}

@@ -12,6 +12,7 @@ import torch
 
 from meshwright import _torch
 from meshwright.errors import CaptureError, InexactError, is_our_fault
+from meshwright.tensor.sharded import WRAP_THE_KERNEL
 
 _CAPTURE = f"{__package__}.capture"
 RUN_EAGERLY = "Run it eagerly with TrainStep(static=False)."
@@ -23,6 +24,8 @@ def _cause(error: BaseException) -> str | None:
         return "what it does depends on the values in a tensor"
     if isinstance(error, CaptureError):
         return str(error)
+    if _torch.asks_for_address(error):
+        return f"it hands a tensor's address to a kernel that cannot be recorded. {WRAP_THE_KERNEL}"
     signs = ("subclass", "FakeTensor", "not allocated yet", 'storage of a tensor on device "meta"')
     is_about_fakes = isinstance(error, RuntimeError | AssertionError) and any(
         sign in str(error) for sign in signs
@@ -60,6 +63,7 @@ def _model_line(error: BaseException) -> str:
     standard = Path(sysconfig.get_path("stdlib"))
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         path = Path(frame.filename)
-        if path.parent != standard and not any(map(path.is_relative_to, libraries)):
+        is_plumbing = path.parent == standard or "triton" in path.parts[-3:-1]
+        if not is_plumbing and not any(map(path.is_relative_to, libraries)):
             return f'\n  File "{path}", line {frame.lineno}, in {frame.name}\n    {frame.line}'
     return "."

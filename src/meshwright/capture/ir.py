@@ -15,6 +15,7 @@ from meshwright._torch import OpOverload, op_name
 from meshwright.layout.layout import Layout
 from meshwright.layout.reshard import ReshardStep
 from meshwright.rules.call import leaves, map_leaves
+from meshwright.rules.native_random import SEEDED
 from meshwright.rules.solver import Decision
 
 
@@ -170,6 +171,11 @@ class Node:
             and torch.Tag.nondeterministic_seeded in self.op.tags
             and "attention" not in self.name
         )
+
+    @property
+    def is_seeded(self) -> bool:
+        """Whether it is one of PyTorch's random kernels, under the seed that it takes."""
+        return isinstance(self.op, OpOverload) and self.op.namespace == SEEDED
 
 
 class ModuleCall(NamedTuple):

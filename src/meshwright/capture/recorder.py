@@ -19,7 +19,6 @@ from meshwright.capture.state.places import CUT_OFF, Line
 from meshwright.capture.state.stand_ins import Purpose
 from meshwright.capture.state.tracer import Tracer
 from meshwright.errors import CaptureError
-from meshwright.rules.attention import check_dropout
 from meshwright.rules.call import bind, leaves, map_leaves, written_arguments
 from meshwright.rules.table import rewrite_for
 
@@ -247,13 +246,14 @@ class Recorder(_torch.DispatchMode):
 
     def _should_rewrite(self, op: Any, args: Any, kwargs: Any) -> bool:
         """Random ops on plain tensors keep PyTorch's own stream, as they do in eager mode."""
-        return torch.Tag.nondeterministic_seeded not in op.tags or any(
-            self.value_of(tensor) in self.derived for tensor in leaves(Tensor, args, kwargs)
+        is_draw = torch.Tag.nondeterministic_seeded in op.tags
+        return (
+            not is_draw
+            or "attention" in _torch.op_name(op)
+            or any(self.value_of(tensor) in self.derived for tensor in leaves(Tensor, args, kwargs))
         )
 
     def _record(self, op: Any, args: Any, kwargs: Any, values: Any, tensors: list[Any]) -> None:
-        if "attention" in _torch.op_name(op) and "dropout_p" in (named := bind(op, args, kwargs)):
-            check_dropout(op, named)
         if _torch.op_name(op) in ("resize_", "set_", "resize_as_"):
             raise CaptureError(f"{op} changes the memory of a tensor")
         if _torch.op_name(op).startswith("as_strided"):

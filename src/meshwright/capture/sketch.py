@@ -14,7 +14,7 @@ from meshwright.capture.capture import capture
 from meshwright.capture.garbage import collecting_once
 from meshwright.capture.ir import Graph
 from meshwright.errors import CaptureError
-from meshwright.rules.attention import native_dropout_allowed
+from meshwright.rules.native_random import Native, drawing_natively
 from meshwright.tensor.nested import map_tensors
 from meshwright.tensor.sharded import full_of
 
@@ -39,8 +39,7 @@ def sketch(model: nn.Module, example: Any, loss_fn: Any, device: torch.device) -
         return capture(model, forward_with_grad, batch, device, roots=[loss_fn], real=real).graph
 
     example = map_tensors(example, full_of)
-    token = native_dropout_allowed.set(True)
-    try:
+    with drawing_natively(Native.ATTENTION):
         with contextlib.suppress(CaptureError):
             return record(example)
         with evaluating(model):  # LayerDrop and its like branch only in training
@@ -51,8 +50,6 @@ def sketch(model: nn.Module, example: Any, loss_fn: Any, device: torch.device) -
                 example if weight.is_meta else map_tensors(example, lambda t: t.to(weight.device))
             )
             return record(example, real=not weight.is_meta)
-    finally:
-        native_dropout_allowed.reset(token)
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from meshwright.capture.ir import Builtin, Graph, Node, Role, Value
 from meshwright.errors import MeshwrightError
 from meshwright.layout.layout import Layout
 from meshwright.layout.placement import Partial, Split
+from meshwright.layout.reshard import Move
 
 
 def verify_graph(graph: Graph, after: str) -> None:
@@ -73,7 +74,8 @@ def _gathers_microbatches(node: Node) -> bool:
 def _start(node: Node) -> bool:
     is_one_move = len({(step.move, step.axis) for step in node.steps}) == 1
     dtypes = {value.dtype for value in (*node.operands, *node.made)}
-    return is_one_move and len(dtypes) == 1 and _fit(node.operands, [s.source for s in node.steps])
+    keeps_dtype = len(dtypes) == 1 or node.step.move is Move.ALL_GATHER  # which may convert
+    return is_one_move and keeps_dtype and _fit(node.operands, [s.source for s in node.steps])
 
 
 def _send(node: Node) -> bool:

@@ -131,6 +131,8 @@ def launch(
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.elastic.rendezvous import RendezvousError
 
+    from meshwright._torch import honouring_shutdown_timeout
+
     if not os.environ.get("OMP_NUM_THREADS"):
         os.environ["OMP_NUM_THREADS"] = str(max(1, usable_cores() // ranks))
     with tempfile.TemporaryDirectory(prefix="meshwright-") as logs:
@@ -149,7 +151,8 @@ def launch(
         logging.disable(logging.ERROR)
         memory_kills = _memory_kills()
         try:
-            torchrun.run(parsed)
+            with honouring_shutdown_timeout():
+                torchrun.run(parsed)
         except ChildFailedError as error:
             return _report(error.failures, ranks_explain, _memory_kills() != memory_kills)
         except SignalException as error:

@@ -128,6 +128,8 @@ def _plan(args: argparse.Namespace, config: Any, length: int, cluster: "Cluster"
     from meshwright.autoplan.plan_file import plan_text
     from meshwright.autoplan.report.explain import explanation
     from meshwright.autoplan.report.page import html_report
+    from meshwright.plan.parallelized import drawing
+    from meshwright.plan.plan import Plan
 
     if args.save_hardware:
         _write(args.save_hardware, cluster.to_json() + "\n")
@@ -136,21 +138,23 @@ def _plan(args: argparse.Namespace, config: Any, length: int, cluster: "Cluster"
     # Only its kind and options matter, and a fused one refuses meta tensors.
     optimizer = torch.optim.AdamW([torch.zeros(1)], fused=True)
     precision = args.precision or ("bf16" if cluster.device == "cuda" else "fp32")
-    planned = find_plan(
-        model,
-        {"input_ids": tokens, "labels": tokens, "use_cache": False},
-        cluster,
-        optimizer=optimizer,
-        precision=None if precision == "fp32" else precision,
-        meshes=args.top,
-    )
+    random = "native" if cluster.device == "cuda" else "mesh"  # as `meshwright train` would choose
+    with drawing(Plan(random=random)):
+        planned = find_plan(
+            model,
+            {"input_ids": tokens, "labels": tokens, "use_cache": False},
+            cluster,
+            optimizer=optimizer,
+            precision=None if precision == "fp32" else precision,
+            meshes=args.top,
+        )
     size = sum(parameter.numel() for parameter in model.parameters())
     speed = tokens.numel() / planned.prediction.seconds / cluster.devices
     work = f"{size:,} parameters, {args.batch_size:,} x {length:,} tokens a step, {precision}"
     print(f"{args.model}: {work}\n{explanation(planned, args.top)}")
     print(f"\nThe chosen plan would train {speed:,.0f} tokens a second on each device.")
     if args.out:
-        _write(args.out, plan_text(planned.choice.mesh, planned.plan))
+        _write(args.out, plan_text(planned.choice.mesh, replace(planned.plan, random=random)))
     if args.report:
         _write(args.report, html_report(planned, args.model, work, args.top))
 

@@ -3,12 +3,15 @@
 import argparse
 import math
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from meshwright import limits
 from meshwright.cli.arguments import device_count, plan_from
-from meshwright.cli.launch import check_host, is_rank, resolve_mesh, say
+from meshwright.cli.launch import check_host, gpu_count, is_rank, resolve_mesh, say
 from meshwright.errors import MeshwrightError
+from meshwright.layout.roles import AxisRole, role_of
 
 if TYPE_CHECKING:
     from meshwright.plan.plan import Plan
@@ -84,10 +87,13 @@ def mesh_and_plan(
     from meshwright.plan.plan import Plan
 
     if args.plan:
-        return read_plan(args.plan)
-    plan = plan_from(args, prefix)
+        axes, plan = read_plan(args.plan)
+        return axes, replace(plan, random=args.random or plan.random)
+    random = args.random or ("native" if gpu_count() else "mesh")
+    plan = replace(plan_from(args, prefix), random=random)
     if args.mesh:
-        return axes, plan
+        count = args.microbatches or _microbatches(axes, len(example["input_ids"]))
+        return axes, replace(plan, microbatches=count)
     found: Any = None
     if world.rank() == 0:
         try:
@@ -100,17 +106,26 @@ def mesh_and_plan(
     return found[0], Plan.from_json(found[1])
 
 
+def _microbatches(axes: dict[str, int], rows: int) -> int:
+    """With four for each stage, a pipeline's ranks idle for under a fifth of a step."""
+    ways = lambda role: math.prod(size for name, size in axes.items() if role in role_of(name))
+    stages, own_rows = ways(AxisRole.STAGES), math.ceil(rows / ways(AxisRole.ROWS))
+    return min(4 * stages, own_rows, limits.MICROBATCHES) if stages > 1 else 1
+
+
 def _search(
     args: argparse.Namespace, devices: int, plan: "Plan", model: Any, optimizer: Any, example: Any
 ) -> tuple[dict[str, int], str]:
     from meshwright.autoplan.auto import find_plan
     from meshwright.autoplan.cluster import local_cluster
     from meshwright.autoplan.units import size_text, time_text
+    from meshwright.plan.parallelized import drawing
 
     cluster = local_cluster(devices)
-    planned = find_plan(
-        model, example, cluster, None, optimizer, plan.precision, _given(args, plan)
-    )
+    with drawing(plan):
+        planned = find_plan(
+            model, example, cluster, None, optimizer, plan.precision, _given(args, plan)
+        )
     seconds, peak = time_text(planned.prediction.seconds), size_text(planned.prediction.peak)
     say(f"planned {planned.choice} (predicted: {seconds} a step, {peak} a device)")
-    return planned.choice.mesh.axes, planned.plan.to_json()
+    return planned.choice.mesh.axes, replace(planned.plan, random=plan.random).to_json()

@@ -39,6 +39,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_recipe_arguments(parser)
     add_plan_arguments(parser)
     add_planning_arguments(parser)
+    parser.add_argument(
+        "--random",
+        choices=("mesh", "native"),
+        help="dropout masks that are the same on every mesh, or from PyTorch's fused kernels "
+        "(default: native on GPUs)",
+    )
     parser.add_argument("--compile", action="store_true", help="compile the step with Inductor")
     group = parser.add_argument_group("checkpoints and evaluation")
     group.add_argument(

@@ -22,7 +22,9 @@ from meshwright.cli.run_folder import Record, RunFolder
 from meshwright.cli.tokens import Batches
 from meshwright.comm import world
 from meshwright.comm.group import Group
+from meshwright.compiler.spmd.partition import NeedsWholeBatch
 from meshwright.errors import CheckpointError, MeshwrightError
+from meshwright.plan.parallelized import parallel_state
 
 
 def everyone() -> Group:
@@ -79,8 +81,11 @@ class _Trainer:
         trained = sum(p.numel() for p in self.model.parameters() if p.requires_grad)
         _say(
             f"training {trained:,} parameters on mesh {format_mesh(axes)}, "
+            f"{f'in {count} microbatches, ' if (count := self.plan.microbatches) > 1 else ''}"
             f"steps {self.done + 1} to {recipe.steps}, on {record.tokens:,} tokens of data"
         )
+        if torch.cuda.is_available() and not (self.plan.precision or args.precision):
+            _say("computing in fp32; on a GPU, --precision bf16 is several times as fast")
         mesh = mw.Mesh(ranks=None, device=None, **axes)
         mw.parallelize(self.model, self.optimizer, mesh, self.plan, example=example)
         self.step = mw.TrainStep(
@@ -145,7 +150,7 @@ class _Trainer:
         for group in self.optimizer.param_groups:
             group["lr"] = rate
         batch = self.batches.training(self.done)
-        loss = float(self.step(batch))
+        loss = float(self._train_on(batch))
         norm = math.nan if self.step.grad_norm is None else float(self.step.grad_norm)
         seconds = time.perf_counter() - began
         # In fp16 such a step is skipped. Otherwise it has spoilt the weights: never save those.
@@ -157,6 +162,19 @@ class _Trainer:
             )
         speed = batch["input_ids"].numel() / seconds
         return {"loss": loss, "grad_norm": norm, "tokens_per_second": speed, "learning_rate": rate}
+
+    def _train_on(self, batch: Any) -> torch.Tensor:
+        """Microbatches that no flag asked for are given up if the model cannot have them."""
+        try:
+            return self.step(batch)
+        except NeedsWholeBatch:
+            if self.args.microbatches or not self.args.mesh:
+                raise
+        _say("the model mixes the rows of a batch, so one stage works at a time")
+        state = parallel_state(self.model)
+        assert state is not None
+        self.plan = state.plan = replace(self.plan, microbatches=1)
+        return self.step(batch)
 
     def _evaluate(self) -> float:
         total, rows = 0.0, 0

@@ -26,7 +26,7 @@ def writable(tensor: Tensor) -> Tensor:
         )
     count = tensor.numel()
     # Transports copy by address, and fake, meta and wrapper tensors have none.
-    if count and not tensor.data_ptr():
+    if count and (hasattr(tensor, "_spec") or not tensor.data_ptr()):
         raise CommunicationError(f"a {type(tensor).__name__} without memory cannot be communicated")
     if tensor.requires_grad:
         tensor = tensor.detach()

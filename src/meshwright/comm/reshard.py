@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshwright._torch import foreach_copy
 from meshwright.comm import world
 from meshwright.comm.blocks import Block
 from meshwright.layout.indices import overlap
@@ -16,6 +17,7 @@ from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import Grid
 from meshwright.layout.placement import SUM, Partial, Split
 from meshwright.layout.reshard import Move, ReshardStep, arrivals, departures, plan_reshard
+from meshwright.layout.roles import AxisRole
 
 Finish = Callable[[], list[Tensor]]
 """Waits for a move, and returns its results."""
@@ -25,20 +27,20 @@ Landing = tuple[Tensor, list[Block]]
 _SHORT_FLOATS = (torch.float16, torch.bfloat16)
 
 
-def reshard_local(local: Tensor, source: Layout, target: Layout) -> Tensor:
-    """This rank's shard under `target`. It may share memory with `local`."""
+def reshard_local(local: Tensor, source: Layout, target: Layout, terms: Any = None) -> Tensor:
+    """This rank's shard under `target`. It may share memory with `local`. `terms` is `Mover`'s."""
     if source is target:
         return local
-    for mover in _movers(source, target, local.dtype, local.device, world.rank()):
+    for mover in _movers(source, target, local.dtype, local.device, world.rank(), terms):
         (local,) = mover.start([local])()
     return local
 
 
 def resharder(
-    source: Layout, target: Layout, dtype: torch.dtype, device: torch.device
+    source: Layout, target: Layout, dtype: torch.dtype, device: torch.device, terms: Any
 ) -> Callable[[Tensor], Tensor]:
     """`reshard_local`, planned ahead."""
-    starts = [mover.start for mover in _movers(source, target, dtype, device, world.rank())]
+    starts = [mover.start for mover in _movers(source, target, dtype, device, world.rank(), terms)]
 
     def reshard(local: Tensor) -> Tensor:
         for start in starts:
@@ -50,9 +52,10 @@ def resharder(
 
 @lru_cache(maxsize=4096)
 def _movers(
-    source: Layout, target: Layout, dtype: torch.dtype, device: torch.device, rank: int
+    source: Layout, target: Layout, dtype: torch.dtype, device: torch.device, rank: int, terms: Any
 ) -> list[Mover]:
-    return [Mover([step], rank, dtype, device) for step in plan_reshard(source, target)]
+    steps = plan_reshard(source, target)
+    return [Mover([step], rank, dtype, device, terms=terms) for step in steps]
 
 
 def local_move(step: ReshardStep, coordinate: Sequence[int]) -> Callable[[Tensor], Tensor]:
@@ -82,7 +85,9 @@ def keep(shard: Tensor) -> Tensor:
 class Mover:
     """One move, among one line of ranks, for one tensor or for a bucket of them.
 
-    With `in_place`, an all-reduce may overwrite its input.
+    With `in_place`, an all-reduce may overwrite its input. A gather converts its shards to `dtype`.
+    Short floats are summed in fp32. But an activation may name the dtype in which its `terms` were
+    computed, and where `sums_narrowly`, it travels in that one.
     """
 
     def __init__(
@@ -93,7 +98,11 @@ class Mover:
         device: torch.device,
         *,
         in_place: bool = False,
+        terms: torch.dtype | None = None,
     ) -> None:
+        self._summed_in = torch.float32 if dtype in _SHORT_FLOATS else dtype
+        if terms and sums_narrowly(steps[0], device.type):
+            self._summed_in = terms
         self._steps, self._rank, self._in_place = steps, rank, in_place
         self._dtype, self._device = dtype, device
         self._shapes = [step.target.local_shape(rank) for step in steps]
@@ -127,7 +136,6 @@ class Mover:
             self._outgoing.append([Block(overlap(mine, other), mine) for mine, other in held])
             self._incoming.append([Block(overlap(mine, other), mine) for mine, other in wanted])
         self._arriving = [[block.numel for block in blocks] for blocks in self._incoming]
-        self._summed_in = torch.float32 if self._dtype in _SHORT_FLOATS else self._dtype
         self.start = {
             Move.ALL_REDUCE: self._all_reduce,
             Move.REDUCE_SCATTER: self._reduce_scatter,
@@ -148,7 +156,11 @@ class Mover:
         sizes, me = self._arriving, self._group.index
         whole = self._empty(sum(map(sum, sizes)))
         buffers = list(whole.split(list(map(sum, sizes))))
-        torch.cat([shard.reshape(-1) for shard in shards], out=buffers[me])
+        flats = [shard.reshape(-1) for shard in shards]
+        if all(flat.dtype == self._dtype for flat in flats):
+            torch.cat(flats, out=buffers[me])
+        else:
+            foreach_copy(list(buffers[me].split(sizes[me])), flats)
         work = self._group.all_gather(buffers, buffers[me])
 
         def finish() -> list[Tensor]:
@@ -220,7 +232,7 @@ class Mover:
         landings = self._landings(self._incoming, results)
         buffers = [buffer for buffer, _ in landings]
         if self._steps[0].move is Move.ALL_GATHER:
-            work = self._group.all_gather(buffers, _packed(shards))
+            work = self._group.all_gather(buffers, _packed(shards).to(self._dtype))
         else:
             work = self._group.all_to_all(buffers, self._packed_by_peer(shards, self._dtype))
         return _landed(work, landings, results)
@@ -276,6 +288,14 @@ class Mover:
             self._among,
         )
         return _landed(work, landings, results)
+
+
+def sums_narrowly(step: ReshardStep, device: str) -> bool:
+    """Between GPUs, the sums of a tensor-parallel layer are most of its time."""
+    if device != "cuda" or step.axis is None or not step.source.shape:
+        return False
+    is_sum = step.source.placements[step.axis] == SUM
+    return is_sum and step.source.grid.names[step.axis] in step.source.grid.axes(AxisRole.TENSOR)
 
 
 def _has_ordered_rows(step: ReshardStep) -> bool:

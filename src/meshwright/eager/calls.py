@@ -24,7 +24,6 @@ from meshwright.eager.hooks import (
     in_train_step,
     plain_scalar,
     run_unfused,
-    setting,
     split_batch,
     takes_local_inputs,
 )
@@ -33,8 +32,7 @@ from meshwright.eager.loss_scaling import LoopScaling, ScaledCall
 from meshwright.eager.state import gather_for_saving
 from meshwright.eager.zero import Gatherer
 from meshwright.errors import MeshwrightError
-from meshwright.plan.parallelized import Parallel, autocast, parallel_state
-from meshwright.rules.attention import native_dropout_allowed
+from meshwright.plan.parallelized import Parallel, autocast, drawing, parallel_state
 from meshwright.tensor.nested import map_tensors
 from meshwright.tensor.order import tag_for
 from meshwright.tensor.whole import depth_of_user_code
@@ -56,8 +54,8 @@ class _ActiveCall:
 class CallHooks:
     """The outermost call gets the batch check, the split and the precision."""
 
-    def __init__(self, model: nn.Module, state: Parallel, gatherer: Gatherer) -> None:
-        self.root, self.state, self.gatherer = weakref.ref(model), state, gatherer
+    def __init__(self, model: nn.Module, state: Parallel, gatherers: list[Gatherer]) -> None:
+        self.root, self.state, self.gatherers = weakref.ref(model), state, gatherers
         self.check, self.scaling = StepCheck(state.grid, state.device), LoopScaling(state)
         self.call: _ActiveCall | None = None
         self.filled: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -70,7 +68,7 @@ class CallHooks:
         if id(root := self.root()) not in memo:
             return self
         twin = memo[id(self)] = object.__new__(CallHooks)
-        parts = copy.deepcopy((root, self.state, self.gatherer), memo)
+        parts = copy.deepcopy((root, self.state, self.gatherers), memo)
         CallHooks.__init__(twin, *parts)  # type: ignore[arg-type]
         return twin
 
@@ -115,7 +113,7 @@ class CallHooks:
 
     def _enter(self, call: _ActiveCall, args: Any, kwargs: Any) -> Any:
         module, stack, state = call.module, call.stack, self.state
-        stack.enter_context(setting(native_dropout_allowed, not state.plan.exact))
+        stack.enter_context(drawing(state.plan))
         # nn.Transformer's inference path uses nested tensors and fused layers: neither can be cut.
         stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
         mha.set_fastpath_enabled(False)
@@ -129,7 +127,8 @@ class CallHooks:
         self.entered.add(module)
         is_first_run, in_loop = not _torch.in_backward(), not in_train_step.get()
         if is_first_run:
-            self.gatherer.release()
+            for gatherer in self.gatherers:
+                gatherer.release()
             if in_loop:
                 self._check_call(module, {**dict(enumerate(args)), **kwargs})
         if _torch.in_function_transform():  # its tensors cannot be split, and stay whole

@@ -50,7 +50,7 @@ def split_batch(batch: Any, state: Parallel) -> Any:
         if not isinstance(tensor, ShardedTensor):
             layout = Layout.replicated(state.grid, tensor.shape)
             layout = layout.cut_over(AxisRole.ROWS, Shard(0)) if index in rows else layout
-            tensors[index] = relayout(tensor.to(state.device), layout)
+            tensors[index] = relayout(tensor.to(state.device, non_blocking=tensor.is_cpu), layout)
     return replacing_tensors(batch, tensors)
 
 

@@ -19,7 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from meshwright import _torch
 from meshwright.eager.gradients import gradient_norm, optimized_parameters
 from meshwright.eager.hooks import in_train_step
-from meshwright.eager.precision import adjust_scale
+from meshwright.eager.precision import check_overflow
 from meshwright.errors import InexactError
 from meshwright.plan.parallelized import Parallel
 from meshwright.tensor.nested import map_tensors, tensors_of
@@ -86,7 +86,8 @@ def _skip_overflow(owner: Any, optimizer: torch.optim.Optimizer, args: Any, kwar
     scaling, parameters = owner(), optimized_parameters(optimizer)
     if in_train_step.get() or scaling is None or not any(map(scaling.covers, parameters)):
         return
-    if not adjust_scale(scaling.state.loss_scale, gradient_norm(parameters, scaling.state)):
+    norm = gradient_norm(parameters, scaling.state)
+    if not check_overflow(scaling.state.loss_scale, norm, optimizer):
         for parameter in parameters:
             parameter.grad = None
 

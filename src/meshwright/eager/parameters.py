@@ -14,6 +14,7 @@ from meshwright import _torch
 from meshwright.comm import world
 from meshwright.comm.reshard import reshard_local
 from meshwright.eager.agreement import check_same_sharing
+from meshwright.eager.precision import move_step_counts
 from meshwright.eager.sharing import are_alike, is_owned_on, sharing_groups
 from meshwright.errors import MeshwrightError, PlanError
 from meshwright.layout.layout import Layout
@@ -101,6 +102,8 @@ def shard_parameters(
         sharded._overlaps = name in in_place  # type: ignore[attr-defined]
         sharded._tag = tag_for(name)  # type: ignore[attr-defined]
         _swap(parameter, sharded, grid)
+    if optimizer is not None:
+        move_step_counts(optimizer)
 
 
 def _keep_sharing(

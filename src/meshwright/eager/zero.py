@@ -8,6 +8,7 @@ from collections import Counter
 from typing import Any
 
 import torch
+from torch import nn
 
 from meshwright._torch import in_backward
 from meshwright.comm import world
@@ -16,8 +17,10 @@ from meshwright.comm.reshard import Finish, Mover
 from meshwright.layout.mesh import Grid
 from meshwright.layout.reshard import ReshardStep, plan_reshard
 from meshwright.layout.storage import compute_layout
+from meshwright.plan.parallelized import DTYPES
+from meshwright.plan.plan import Plan
 from meshwright.tensor import order
-from meshwright.tensor.memory import Unfilled, ViewRecipe, Watcher, replay
+from meshwright.tensor.memory import Memory, Unfilled, ViewRecipe, Watcher, replay
 from meshwright.tensor.sharded import ShardedTensor
 
 _FEWEST_BUCKETS = 8
@@ -35,11 +38,28 @@ def _gathered_bytes(parameter: Any) -> int:
     return math.prod(target.local_shape(target.grid.ranks[0])) * parameter.element_size()
 
 
+def gatherers_for(model: nn.Module, plan: Plan, grid: Grid) -> list[Gatherer]:
+    """Autocast converts matrices, so they have buckets of their own, in its dtype.
+
+    A weight that is then used in another dtype is gathered alone, by the op that meets it.
+    """
+    dtype, kinds = DTYPES.get(plan.precision or ""), nn.Embedding | nn.EmbeddingBag
+    tables = {module.weight for module in model.modules() if isinstance(module, kinds)}
+    converted = {p: dtype and p.ndim > 1 and p not in tables for p in model.parameters()}
+    return [
+        Gatherer([p for p, is_so in converted.items() if not is_so], plan.zero, grid),
+        Gatherer([p for p, is_so in converted.items() if is_so], plan.zero, grid, dtype),
+    ]
+
+
 class Gatherer:
     """Levels 1 and 2 keep what they gather until the weights change; level 3 keeps two buckets."""
 
-    def __init__(self, parameters: list[Any], level: int, grid: Grid, tag: int = 0) -> None:
-        self.level, self.keeps_all, self.grid = level, level < 3, grid
+    def __init__(
+        self, parameters: list[Any], level: int, grid: Grid, dtype: Any = None, tag: int = 0
+    ) -> None:
+        """Weights in fp32 travel as `dtype`, if one is given."""
+        self.level, self.keeps_all, self.grid, self.dtype = level, level < 3, grid, dtype
         _made[tag or grid.ranks] += 1
         self.tag = order.tag_for((tag, grid.ranks, _made[tag or grid.ranks]))
         order.gatherers[self.tag] = self
@@ -62,7 +82,11 @@ class Gatherer:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Gatherer:
         parameters = copy.deepcopy([p for members in self.buckets for p in members], memo)
-        return Gatherer(parameters, self.level, self.grid, self.tag)
+        return Gatherer(parameters, self.level, self.grid, self.dtype, self.tag)
+
+    def dtype_of(self, index: int) -> torch.dtype:
+        stored = self.buckets[index][0].dtype
+        return self.dtype if self.dtype and stored == torch.float32 else stored
 
     def gathered(self, index: int, position: int) -> ShardedTensor:
         if index not in self.ready and torch.is_inference_mode_enabled():
@@ -85,13 +109,13 @@ class Gatherer:
         shards = (self.started.pop(index, None) or self._start(index))()
         if is_wanted or self.keeps_all:
             self.ready[index] = [
-                ShardedTensor(local, member._spec.fresh(_gather_step(member).target))
+                ShardedTensor(local, member._spec.fresh(_gather_step(member).target, local.dtype))
                 for member, local in zip(self.buckets[index], shards, strict=True)
             ]
 
     def _start(self, index: int) -> Finish:
         members = self.buckets[index]
-        key = (index, members[0].dtype, members[0].device)
+        key = (index, self.dtype_of(index), members[0].device)
         if key not in self.movers:
             self.movers[key] = Mover([_gather_step(m) for m in members], world.rank(), *key[1:])
         return self.movers[key].start([member._local for member in members])
@@ -111,13 +135,26 @@ class _ZeroWatcher(Watcher):
         self.gatherer, self.index, self.position = gatherer, index, position
 
     def read(self, tensor: ShardedTensor, for_activation: bool = False) -> ShardedTensor:
-        stored = self.gatherer.buckets[self.index][self.position]
-        if not for_activation or tensor._memory is not stored._memory:
-            return tensor
+        is_served = for_activation and tensor.dtype == self.gatherer.dtype_of(self.index)
+        return self.whole(tensor) if is_served and tensor._memory is self.memory() else tensor
+
+    def memory(self) -> Memory:
+        return self.gatherer.buckets[self.index][self.position]._memory
+
+    def whole(self, tensor: ShardedTensor) -> ShardedTensor:
         whole: Any = self.gatherer.gathered(self.index, self.position)
+        if whole.dtype != tensor.dtype:
+            whole = torch.ops.aten._to_copy.default(whole, dtype=tensor.dtype)
         for recipe in getattr(tensor, "_recipes", ()):
             whole = replay(recipe, whole)
         return whole
+
+    def converted(self, source: ShardedTensor, copy: ShardedTensor) -> None:
+        travels = self.gatherer.dtype_of(self.index)
+        is_served = travels == copy.dtype or (travels == source.dtype and source.ndim < 2)
+        if is_served and source._memory is self.memory() and source.is_floating_point():
+            copy._recipes = getattr(source, "_recipes", ())  # type: ignore[attr-defined]
+            copy._memory.watcher = _CopyWatcher(self)
 
     def viewed(self, base: ShardedTensor, view: ShardedTensor, recipe: ViewRecipe) -> None:
         view._recipes = (*getattr(base, "_recipes", ()), recipe)  # type: ignore[attr-defined]
@@ -125,3 +162,23 @@ class _ZeroWatcher(Watcher):
     def written(self) -> None:
         if self.gatherer.ready or self.gatherer.started:
             self.gatherer.release()
+
+
+class _CopyWatcher(Watcher):
+    """Autocast's copy of a stored parameter comes from the buckets too, until either changes."""
+
+    __slots__ = ("original", "version")
+
+    def __init__(self, original: _ZeroWatcher) -> None:
+        self.original = original
+        self.version: Any = original.memory(), original.memory().writes
+
+    def read(self, tensor: ShardedTensor, for_activation: bool = False) -> ShardedTensor:
+        is_current = self.version == ((memory := self.original.memory()), memory.writes)
+        return self.original.whole(tensor) if for_activation and is_current else tensor
+
+    def viewed(self, base: ShardedTensor, view: ShardedTensor, recipe: ViewRecipe) -> None:
+        self.original.viewed(base, view, recipe)
+
+    def written(self) -> None:
+        self.version = None

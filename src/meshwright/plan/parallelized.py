@@ -11,6 +11,7 @@ import torch
 from meshwright.layout.mesh import Grid
 from meshwright.plan.plan import Plan
 from meshwright.plan.styles import SplitPoint
+from meshwright.rules.native_random import Native, drawing_natively
 
 ATTRIBUTE = "_meshwright"
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -49,6 +50,12 @@ def autocast(plan: Plan, device: torch.device) -> Any:
     if plan.precision is None:
         return contextlib.nullcontext()
     return torch.autocast(device.type, DTYPES[plan.precision], cache_enabled=False)
+
+
+def drawing(plan: Plan) -> Any:
+    """Inside, random ops on sharded tensors draw as the plan says."""
+    inexact = Native.NONE if plan.exact else Native.ATTENTION
+    return drawing_natively(Native.ALL if plan.random == "native" else inexact)
 
 
 def parallel_state(model: torch.nn.Module) -> Parallel | None:

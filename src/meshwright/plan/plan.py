@@ -14,7 +14,8 @@ from meshwright.errors import PlanError
 from meshwright.layout.placement import Replicate, Shard
 from meshwright.plan.styles import Colwise, Constrain, Rowwise, SequenceParallel, SplitPoint, Style
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_SINCE_VERSION_2 = ("random",)
 SCHEDULES = ("auto", "gpipe", "1f1b", "interleaved", "zero-bubble", "zero-bubble-v")
 _STORED = {
     kind.__name__: kind
@@ -49,6 +50,7 @@ class Plan:
     recompute: Sequence[str] = ()
     precision: str | None = None
     exact: bool = True
+    random: str = "mesh"
 
     def __post_init__(self) -> None:
         if isinstance(self.recompute, str | list):
@@ -80,6 +82,7 @@ class Plan:
             "a list of module patterns",
         )
         self._check("precision", self.precision in (None, "bf16", "fp16"), 'None, "bf16" or "fp16"')
+        self._check("random", self.random in ("mesh", "native"), '"mesh" or "native"')
         for name in ("sequence", "exact"):
             self._check(name, isinstance(getattr(self, name), bool), "True or False")
 
@@ -94,17 +97,20 @@ class Plan:
             fields["tensor"] = {pattern: _encode(style) for pattern, style in self.tensor.items()}
         if isinstance(self.split, Mapping):
             fields["split"] = {name: point.value for name, point in self.split.items()}
-        return json.dumps({"version": FORMAT_VERSION, **fields}, indent=2)
+        # A plan that uses nothing of version 2 stays readable where only version 1 is known.
+        later = {name: fields.pop(name) for name in _SINCE_VERSION_2}
+        later = {name: value for name, value in later.items() if value != getattr(Plan, name)}
+        return json.dumps({"version": 2 if later else 1, **fields, **later}, indent=2)
 
     @staticmethod
     def from_json(text: str | bytes) -> Plan:
         try:
             fields = limits.parse_json(text)
             version = fields.pop("version")
-            if version != FORMAT_VERSION:
+            if version not in range(1, FORMAT_VERSION + 1):
                 raise PlanError(
                     f"the plan has format version {version!r}, but this Meshwright reads "
-                    f"version {FORMAT_VERSION}: upgrade Meshwright"
+                    f"up to version {FORMAT_VERSION}: upgrade Meshwright"
                 )
             if isinstance(fields.get("tensor"), dict):
                 fields["tensor"] = {key: _decode(style) for key, style in fields["tensor"].items()}

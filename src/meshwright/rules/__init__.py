@@ -5,6 +5,7 @@ from meshwright.rules import (  # noqa: F401
     attention,
     constraint,
     convolution,
+    cuda,
     factories,
     indexing,
     losses,

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 import torch
 
 from meshwright._torch import op_name, outside_tracing
-from meshwright.errors import InexactError
 from meshwright.layout.indices import IndexSet
 from meshwright.rules.call import OpCall, Operand, bind
 from meshwright.rules.signature import WHOLE, Digit, Dim, Kernel, Signature, Site, dim
@@ -24,19 +22,6 @@ KERNELS = [
         "cudnn_attention",
     )
 ]
-
-
-native_dropout_allowed = ContextVar("native_dropout_allowed", default=False)
-
-
-def check_dropout(op: Any, arguments: dict[str, Any]) -> None:
-    """A fused kernel draws its masks by position in the shard, so they depend on the mesh."""
-    if op_name(op) in KERNELS and arguments["dropout_p"] and not native_dropout_allowed.get():
-        raise InexactError(
-            f"{op} draws dropout masks that depend on the mesh. Use unfused attention "
-            '(attn_implementation="eager" in transformers), turn attention dropout off, or '
-            "accept other masks with Plan(exact=False)"
-        )
 
 
 @rule(" ".join(f"{name} {name}_backward" for name in KERNELS))
@@ -93,7 +78,17 @@ def attention(call: OpCall) -> Signature | None:
         for index, (tensor, result) in enumerate(zip(results, call.results, strict=True))
         if result and not any(tensor) and not is_backward
     ]
-    return Signature(operands, results, local=local, private=private)
+    return Signature(operands, results, local=local, private=private, leader=dropout_leader(call))
+
+
+def dropout_leader(call: OpCall) -> int | None:
+    """Backward draws forward's masks again, by position in the shard: it must have that shard."""
+    names = [
+        name
+        for name, arg in bind(call.op, call.args, call.kwargs).items()
+        if isinstance(arg, Operand)
+    ]
+    return names.index("out") if call.get("dropout_p") and "out" in names else None
 
 
 def _attend(op: Any, position: int, picks: torch.Tensor | None, *args: Any, **kwargs: Any) -> Any:

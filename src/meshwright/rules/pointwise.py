@@ -56,6 +56,9 @@ def log_sigmoid_backward(op: Any, arguments: dict[str, Any]) -> Any:
 def _linear_in(call: OpCall) -> list[list[int]]:
     name, operands = op_name(call.op).removesuffix("_"), call.operands
     first_is_tensor = isinstance(call.args[0], Operand)
+    # Terms in bf16 are summed before they join an fp32 value, at half the bytes.
+    if name in ("add", "sub") and len({operand.dtype.itemsize for operand in operands}) > 1:
+        return []
     if name in ("add", "sub", "copy"):
         return [[0, 1]] if len(operands) == 2 else []
     if name in ("neg", "clone", "_to_copy"):

@@ -96,6 +96,8 @@ class Signature:
     """Operands that lend their shape but not their values."""
     private: Collection[int] = ()
     """Results, such as a kernel's random state, that only the rank that made them reads."""
+    leader: int | None = None
+    """An operand that must stay as it lies, so that the op follows its cut and no other."""
     handles_empty: bool = False
     """The kernel is safe on an empty shard. Otherwise it is skipped there."""
     local: Callable[[Site], Kernel] | None = None

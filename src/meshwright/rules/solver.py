@@ -137,7 +137,10 @@ class _Axis:
             return _Strategy([forced.on(self.name)], [forced.on(self.name)])
         if all(placement is REPLICATE for placement in (*self.held, *self.wanted)):
             return whole
-        best = min((*self._cutting(), *self._passing(), whole), key=self._cost)
+        options = [*self._cutting(), *self._passing(), whole]
+        if (leader := self.signature.leader) is not None:
+            options = [each for each in options if each.operands[leader] == self.held[leader]]
+        best = min(options, key=self._cost)
         if best is whole and self._pads_instead_of_gathering():
             return _Strategy([SUM], [SUM] * len(self.wanted))
         for index in self.signature.unread:

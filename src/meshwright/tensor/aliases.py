@@ -146,9 +146,9 @@ class Reduced(Watcher):
 
 
 @lru_cache(maxsize=1024)
-def _reducers(source: Layout, dtype: torch.dtype, device: torch.device) -> list[Mover]:
+def _reducers(source: Layout, dtype: Any, device: torch.device, terms: Any) -> list[Mover]:
     steps = plan_reshard(source, source.reduced())
-    return [Mover([step], world.rank(), dtype, device, in_place=True) for step in steps]
+    return [Mover([s], world.rank(), dtype, device, in_place=True, terms=terms) for s in steps]
 
 
 def reduce_in_place(tensor: ShardedTensor, axes: list[str]) -> None:
@@ -162,7 +162,8 @@ def reduce_in_place(tensor: ShardedTensor, axes: list[str]) -> None:
         p if isinstance(p, Partial) and name in axes else REPLICATE
         for name, p in zip(layout.grid.names, layout.placements, strict=True)
     ]
-    for mover in _reducers(Layout(layout.grid, flat.shape, placements), flat.dtype, flat.device):
+    source = Layout(layout.grid, flat.shape, placements)
+    for mover in _reducers(source, flat.dtype, flat.device, tensor._spec.terms):
         (reduced,) = mover.start([flat])()
         if reduced is not flat and world.rank() in layout.grid:
             flat.copy_(reduced)

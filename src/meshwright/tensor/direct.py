@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshwright import _torch
 from meshwright.tensor.memory import Memory
 from meshwright.tensor.prepared import Prepared
 from meshwright.tensor.sharded import (
@@ -24,7 +23,7 @@ def runner(found: Prepared) -> Callable[[Any, list[Any], Any], Any]:
     if found.op is torch.ops.aten._to_copy.default and set(found.decision.call.kwargs) == {"dtype"}:
         function = partial(Tensor.to, copy=True)
     spec, strides = found.specs[0], found.strides[0]
-    make, blueprint = _torch.make_wrapper, (ShardedTensor, *spec.wrapper_arguments)
+    make, blueprint = spec.make_wrapper, (ShardedTensor, *spec.wrapper_arguments)
     is_partial, in_inference = spec.layout.is_partial, torch.is_inference_mode_enabled
 
     def compute(args: Any, shards: list[Any], kwargs: Any) -> Any:

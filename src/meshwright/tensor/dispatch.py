@@ -13,8 +13,8 @@ from meshwright import _torch
 from meshwright.errors import InexactError
 from meshwright.layout.layout import Layout
 from meshwright.layout.placement import Split
-from meshwright.rules.attention import check_dropout
 from meshwright.rules.call import bind, leaves, map_leaves, written_arguments
+from meshwright.rules.native_random import SEEDED
 from meshwright.rules.pointwise import pointwise
 from meshwright.rules.solver import meets_activation
 from meshwright.rules.table import rewrite_for, rule_cache, rule_for
@@ -28,6 +28,7 @@ _MOST_PREPARED = 2048
 """For each op."""
 _OWN_KEYS = {int, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
 """Types whose values equal no value of another type, unlike 1, 1.0 and True."""
+_KEYED = {("meshwright", "uniform"), ("meshwright", "mask")}
 _handlers = rule_cache()
 _default_dtype, _backward_id = torch.get_default_dtype, _torch.running_backward_id
 
@@ -87,8 +88,10 @@ def _handler_for(op: Any) -> Handler:
         raise InexactError(f"a sharded tensor was given to {OWN_COLLECTIVE}")
     if rewrite_for(op):
         return partial(_rewritten, _ruled(op))
-    if op is torch.ops.meshwright.uniform.default:
-        return partial(_uniform, _ruled(op))
+    if op.namespace == SEEDED or (op.namespace, name) in _KEYED:
+        return partial(_keyed, _ruled(op))
+    if name == "record_stream":
+        return lambda op, args, kwargs: args[0]._local.record_stream(args[1])
     if name in ("_conj", "_neg_view"):
         return aliases.flipped
     if torch.Tag.inplace_view in op.tags:
@@ -109,8 +112,6 @@ def _handler_for(op: Any) -> Handler:
         return lambda op, args, kwargs: _torch.run_composite(op, *args, **kwargs)
     if any(argument.is_out for argument in _torch.schema_of(op).arguments):
         return _into_out
-    if "dropout_p" in bind(op, (), {}):
-        return partial(_attention, _ruled(op))
     return _ruled(op)
 
 
@@ -178,7 +179,10 @@ class _ToCopy(_ByRule):
             return torch.empty(
                 args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype, device="meta"
             )
-        return super().__call__(op, args, kwargs)
+        source, copy = args[0], super().__call__(op, args, kwargs)
+        if source._memory.watcher is not None and kwargs.keys() == {"dtype"}:
+            source._memory.watcher.converted(source, copy)
+        return copy
 
 
 _UNKNOWN: Any = object()
@@ -259,18 +263,15 @@ def _rewritten(ruled: Handler, op: Any, args: Sequence[Any], kwargs: dict[str, A
     return ruled(op, args, kwargs) if returned is NotImplemented else returned
 
 
-def _uniform(ruled: Handler, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    like, key, dtype = args
+def _keyed(ruled: Handler, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A random op that takes a key, which becomes the first rank's."""
+    like = next(leaves(ShardedTensor, args, {}))
     layout = like._spec.layout
     # Only ranks that hold the same elements need the same key for the same tensor.
     axes = zip(layout.placements, layout.grid.sizes, strict=True)
     is_cut = all(size == 1 or isinstance(placement, Split) for placement, size in axes)
-    key = whole.agreed_key(key, layout.grid, 0 if is_cut else order.tag_of(like))
-    return ruled(op, (like, key, dtype), kwargs)
-
-
-def _attention(ruled: Handler, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    check_dropout(op, bind(op, args, kwargs))
+    key = kwargs["seed"] if "seed" in kwargs else args[1]
+    whole.agreed_key(key, layout.grid, 0 if is_cut else order.tag_of(like))
     return ruled(op, args, kwargs)
 
 

@@ -26,6 +26,9 @@ class Watcher:
     def viewed(self, base: Any, view: Any, recipe: ViewRecipe) -> None:
         """A view was made."""
 
+    def converted(self, source: Any, copy: Any) -> None:
+        """A copy was made in another dtype."""
+
     def written(self) -> None:
         """The memory was changed."""
 

@@ -121,6 +121,7 @@ class Prepared:
                 fake.device,
                 fake.stride(),
                 offset + fake.storage_offset(),
+                _terms(call.op, tensors) if layout.is_partial and fake.is_cuda else None,
             )
             for layout, fake in zip(decision.results, fakes, strict=True)
         ]
@@ -129,7 +130,7 @@ class Prepared:
         self.constants = [None if isinstance(fake, Tensor) else fake for fake in fakes]
         self.is_here = rank in grid
         self.movers = [
-            (index, resharder(source, target, tensors[index].dtype, tensors[index].device))
+            (index, resharder(source, target, *_kind(tensors[index])))
             for index, source, target in self.moves
             if not self.decomposes and (self.is_here or type(tensors[index]) is ShardedTensor)
         ]
@@ -250,6 +251,18 @@ class Prepared:
             for index, view in [(None, views)] if self.single else enumerate(views):
                 memory.watcher.viewed(base, view, (self.op, tuple(args[1:]), kwargs, index))
         return views
+
+
+def _kind(tensor: Tensor) -> tuple[torch.dtype, torch.device, torch.dtype]:
+    terms = tensor._spec.terms if isinstance(tensor, ShardedTensor) else tensor.dtype
+    return tensor.dtype, tensor.device, terms
+
+
+def _terms(op: Any, tensors: list[Tensor]) -> torch.dtype | None:
+    """The gradient of autocast's input is fp32, but only adds up products in bf16."""
+    dtypes = {_kind(tensor)[2] for tensor in tensors}
+    only_adds = op.is_view or _torch.op_name(op) in ("add", "_to_copy")
+    return dtypes.pop() if only_adds and dtypes in ({torch.bfloat16}, {torch.float16}) else None
 
 
 def _whole_if_scalar(result: Any) -> Any:

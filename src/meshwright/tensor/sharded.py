@@ -5,6 +5,8 @@ Here are the class and its changes of layout. Its ops are in `dispatch`, which b
 
 from __future__ import annotations
 
+import sys
+from types import FrameType
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 from meshwright import _torch
 from meshwright.comm import world
 from meshwright.comm.reshard import reshard_local
-from meshwright.errors import LayoutError, MeshwrightError
+from meshwright.errors import InexactError, LayoutError, MeshwrightError
 from meshwright.layout.drawing import draw
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import Grid, Mesh
@@ -23,6 +25,15 @@ from meshwright.rules.call import Operand
 from meshwright.tensor import dtensor, order
 from meshwright.tensor.memory import Memory
 from meshwright.tensor.spec import Spec, everywhere
+
+_LAUNCHERS = ("torch.", "triton.")
+"""Packages that read addresses for other people's kernels."""
+WRAP_THE_KERNEL = (
+    "Use PyTorch's own ops, or wrap the kernel in torch.library.custom_op: it then gets real "
+    "tensors, whole or as mw.register_rule says"
+)
+_COMPARE_ADDRESSES = ("torch.nn.", "torch.autograd.", "transformers.", "peft.", "accelerate.")
+"""These only look for tensors that share memory, and take 0 from any wrapper."""
 
 
 class ShardedTensor(Tensor):
@@ -89,6 +100,23 @@ class ShardedTensor(Tensor):
     def __index__(self) -> int:
         with _torch.with_python_dispatch():
             return super().__index__()
+
+    def data_ptr(self) -> int:
+        """A kernel outside the dispatcher, such as Triton's, may have only a whole tensor."""
+        caller = sys._getframe(1)
+        if _module_of(caller).startswith(_COMPARE_ADDRESSES):
+            return 0
+        layout, is_laid_alike = self._spec.layout, self._local.stride() == self.stride()
+        is_whole = layout.is_replicated and layout.grid.parent is None
+        if is_whole and is_laid_alike and world.rank() in layout.grid and not self._memory.watcher:
+            self._memory.note_write()
+            return self._local.data_ptr()
+        while caller.f_back and _module_of(caller).startswith(_LAUNCHERS):
+            caller = caller.f_back
+        raise InexactError(
+            f"{_module_of(caller)}.{caller.f_code.co_qualname} takes the address of a tensor of "
+            f"shape {list(self.shape)} that is spread over ranks ({layout}). {WRAP_THE_KERNEL}"
+        )
 
     def tolist(self) -> Any:
         return plain(self).tolist()
@@ -160,6 +188,10 @@ class ShardedTensor(Tensor):
         self._local, self._spec, self._memory = local, spec, memory
 
 
+def _module_of(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__", "")
+
+
 def _refuse_as_plain_data(target: Tensor, value: Tensor) -> None:
     """The target would be left with no memory, and its next use would crash the process."""
     if isinstance(value, ShardedTensor) and not isinstance(target, ShardedTensor):
@@ -175,7 +207,7 @@ _torch.before_data_assignment(_refuse_as_plain_data)
 
 def wrap(local: Tensor, spec: Spec, memory: Memory | None = None) -> ShardedTensor:
     """The constructor, without the cost of calling a class."""
-    tensor = _torch.make_wrapper(ShardedTensor, *spec.wrapper_arguments)
+    tensor = spec.make_wrapper(ShardedTensor, *spec.wrapper_arguments)
     tensor._local, tensor._spec, tensor._memory = local, spec, memory or Memory()
     return tensor
 
@@ -191,21 +223,22 @@ def current(tensor: ShardedTensor) -> ShardedTensor:
     return tensor if watcher is None else watcher.read(tensor)
 
 
-def shard_of(tensor: Tensor, target: Layout) -> Tensor:
+def shard_of(tensor: Tensor, target: Layout, is_activation: bool = False) -> Tensor:
     """This rank's part of any tensor under `target`, outside autograd. May share memory."""
     if isinstance(tensor, ShardedTensor):
         tensor = current(tensor)
         if order.watch:
             order.before_move(tensor, tensor._spec.layout, target)
-        return reshard_local(tensor._local, tensor._spec.layout, target)
+        terms = tensor._spec.terms if is_activation else None
+        return reshard_local(tensor._local, tensor._spec.layout, target, terms)
     if world.rank() not in target.grid:
         return tensor.new_empty(target.local_shape(world.rank()))
     return reshard_local(tensor.detach(), Layout.replicated(target.grid, tensor.shape), target)
 
 
-def copy_of(tensor: Tensor, target: Layout) -> ShardedTensor:
+def copy_of(tensor: Tensor, target: Layout, is_activation: bool = False) -> ShardedTensor:
     """A tensor with memory of its own under `target`, outside autograd."""
-    local = shard_of(tensor, target)
+    local = shard_of(tensor, target, is_activation)
     if isinstance(tensor, ShardedTensor):
         spec, original = tensor._spec.fresh(target), tensor._local
     else:
@@ -269,7 +302,7 @@ class _Relayout(torch.autograd.Function):
         is_sharded = isinstance(tensor, ShardedTensor)
         ctx.source = layout_of(tensor).reduced() if is_sharded else None
         ctx.target = target
-        return copy_of(tensor, target)
+        return copy_of(tensor, target, is_activation=True)
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:  # type: ignore[override]

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from meshwright import _torch
 from meshwright.comm import world
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import Grid
@@ -31,7 +32,10 @@ class Spec:
     strides: tuple[int, ...]
     offset: int
     device: torch.device
+    terms: torch.dtype
+    """Its dtype; or for a partial sum of widened short floats, theirs."""
     wrapper_arguments: tuple[Any, ...]
+    make_wrapper: Any
 
     def __new__(
         cls,
@@ -39,19 +43,22 @@ class Spec:
         device: torch.device,
         strides: Sequence[int] | None = None,
         offset: int = 0,
+        terms: torch.dtype | None = None,
     ) -> Spec:
         if strides is None:
             strides = strides_like(operand.shape, range(operand.ndim, 0, -1))
         if device.type == "cpu" and device.index is not None:  # a plain tensor drops it too
             device = torch.device("cpu")
-        key = (operand, device, tuple(strides), offset)
+        key = (operand, device, tuple(strides), offset, terms or operand.dtype)
         spec = cls._interned.get(key)
         if spec is None:
             spec = cls._interned[key] = super().__new__(cls)
-            spec.operand, spec.device, spec.strides, spec.offset = key
+            spec.operand, spec.device, spec.strides, spec.offset, spec.terms = key
             spec.layout = operand.layout
             geometry = (torch.Size(operand.shape), spec.strides, offset, None)
             spec.wrapper_arguments = (*geometry, operand.dtype, torch.strided, device)
+            on_gpu = device.type == "cuda"
+            spec.make_wrapper = _torch.make_guarded_wrapper if on_gpu else _torch.make_wrapper
         return spec
 
     def relaid(self, layout: Layout) -> Spec:
@@ -59,9 +66,9 @@ class Spec:
         operand = Operand(layout, self.operand.dtype, self.operand.is_weight)
         return Spec(operand, self.device, self.strides, self.offset)
 
-    def fresh(self, layout: Layout) -> Spec:
+    def fresh(self, layout: Layout, dtype: torch.dtype | None = None) -> Spec:
         """The spec of a dense copy."""
-        operand = Operand(layout, self.operand.dtype, self.operand.is_weight)
+        operand = Operand(layout, dtype or self.operand.dtype, self.operand.is_weight)
         return Spec(operand, self.device, strides_like(layout.shape, self.strides))
 
     def local_strides(self) -> tuple[int, ...]:

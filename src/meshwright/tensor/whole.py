@@ -21,7 +21,7 @@ from meshwright.errors import InexactError, LayoutError
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import Grid
 from meshwright.rules.call import Operand, bind, leaves, map_leaves, written_arguments
-from meshwright.rules.randomness import draw_key
+from meshwright.rules.native_random import draw_key, reseeded
 from meshwright.rules.table import rule_for
 from meshwright.tensor import aliases, order
 from meshwright.tensor.sharded import (
@@ -185,13 +185,5 @@ def _same_randomness(op: Any, generator: Any, grid: Grid, device: torch.device) 
         yield
         return
     key = int(agreed_key(draw_key(generator), grid, order.running()))
-    if generator is None:
-        generator = torch.default_generator
-        if device.type == "cuda":
-            generator = torch.cuda.default_generators[device.index or 0]
-    state = generator.get_state()
-    generator.manual_seed(key)
-    try:
+    with reseeded(device, key, generator):
         yield
-    finally:
-        generator.set_state(state)

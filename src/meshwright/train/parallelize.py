@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from meshwright._torch import without_weak_weights
+from meshwright.capture.autocast import autocast_grouped_products
 from meshwright.capture.ir import Graph
 from meshwright.capture.sketch import sketch
 from meshwright.comm import world
@@ -23,7 +24,7 @@ from meshwright.eager.parameters import (
 )
 from meshwright.eager.recompute import recompute_eagerly
 from meshwright.eager.styles import check_styles, install_styles
-from meshwright.eager.zero import Gatherer
+from meshwright.eager.zero import gatherers_for
 from meshwright.errors import CaptureError, MeshwrightError, PlanError
 from meshwright.layout.mesh import Grid, Mesh
 from meshwright.layout.roles import AxisRole
@@ -64,6 +65,7 @@ def parallelize(
     agreement.check_setup(model, optimizer, grid, plan)
     if device.type == "cuda":  # two stages may exchange before the others first communicate
         world.group(grid.ranks).connect(device)
+        autocast_grouped_products()
     is_data_only = len(grid.ranks) == grid.ways(AxisRole.ROWS)
     # An example of each rank's own chunks does not fit the plain model.
     is_chunked = takes_local_inputs(plan) and not needs_graph(grid, plan)
@@ -98,7 +100,7 @@ def parallelize(
     setattr(model, ATTRIBUTE, state)
     install_styles(model, arrangement.styles, grid)
     recompute_eagerly(model, recomputed_modules(model, plan))
-    state.hooks = CallHooks(model, state, Gatherer(list(model.parameters()), plan.zero, grid))
+    state.hooks = CallHooks(model, state, gatherers_for(model, plan, grid))
     for name, module in model.named_modules():
         state.hooks.install(name, module)
     install_stage_hooks(model, state)

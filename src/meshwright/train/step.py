@@ -24,6 +24,7 @@ from meshwright.eager.hooks import (
 )
 from meshwright.eager.styles import join_batch_chunks
 from meshwright.errors import MeshwrightError
+from meshwright.plan.parallelized import drawing
 from meshwright.tensor import order
 from meshwright.tensor.sharded import lay_out_like
 from meshwright.train.allocator import keep_freed_memory
@@ -120,7 +121,7 @@ class TrainStep:
         order.set_watch(None)  # left by a forward pass that got no backward
         adopt(model, update.optimizer, state, static=self._static is not None)
         is_local = takes_local_inputs(state.plan)
-        with setting(in_train_step, True):
+        with setting(in_train_step, True), drawing(state.plan):
             if self._static is None:
                 self._check(None if is_local else batch, facts, eager=True)
                 return self._run_eagerly(task, function, batch)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from meshwright._torch import gradient_hooks
 from meshwright.comm import world
 from meshwright.eager.gradients import gradient_norm, optimized_parameters, scale_gradients
-from meshwright.eager.precision import adjust_scale
+from meshwright.eager.precision import check_overflow
 from meshwright.errors import MeshwrightError
 from meshwright.layout.roles import AxisRole
 from meshwright.layout.storage import update_layout
@@ -79,7 +79,7 @@ class Update:
 
     def check_overflow(self) -> None:
         assert self.state.loss_scale is not None and self.norm is not None
-        self.overflowed = not adjust_scale(self.state.loss_scale, self.norm)
+        self.overflowed = not check_overflow(self.state.loss_scale, self.norm, self.optimizer)
 
     @torch.no_grad()
     def clip(self) -> None:
@@ -92,6 +92,7 @@ class Update:
         if not self.overflowed:
             with torch.autocast(self.state.device.type, enabled=False), self._stored_by_rows():
                 self.optimizer.step()
+        vars(self.optimizer).pop("found_inf", None)  # `check_overflow` set it for this step
         self.unused.stepped.add(self.optimizer)  # skipping an overflow is no loss
         self.unused.clear(self.parameters)
 

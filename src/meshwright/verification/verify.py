@@ -51,6 +51,7 @@ def verify(
     """
     plan = Plan() if plan is None else plan
     _check_arguments(model, mesh, plan)
+    plan = replace(plan, random="mesh")  # native draws are not those of any one device
     case = _Case(model, map_tensors(batch, full_of), mesh, plan, loss_fn or default_loss)
     grid = Grid.of(mesh, world.world_size())
     actual, is_first = case.parallel_step(), world.rank() == grid.ranks[0]

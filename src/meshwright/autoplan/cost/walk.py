@@ -16,6 +16,7 @@ from meshwright.autoplan.cost.hardware import Hardware
 from meshwright.autoplan.cost.meter import Meter, OpCost, Shape, dense_strides, is_dense, paged
 from meshwright.capture.ir import Builtin, Graph, Node, Role, Sink, Source, Value
 from meshwright.capture.printer import bytes_moved, op_label
+from meshwright.comm.reshard import sums_narrowly
 from meshwright.compiler.codegen.lower import Lowering
 from meshwright.compiler.driver import CompiledStep
 from meshwright.compiler.pipeline.timing import When
@@ -206,7 +207,8 @@ class Walk:
         """Returns the time and the memory that packing takes, and the transfer itself."""
         steps, first, ticket, cluster = node.steps, node.step, node.made[0], self.cluster
         reduces = first.move in (Move.ALL_REDUCE, Move.REDUCE_SCATTER)
-        widening = 2 if reduces and ticket.dtype.itemsize == 2 else 1  # sums travel as fp32
+        is_wide = reduces and not sums_narrowly(first, cluster.device)  # the sum travels as fp32
+        widening = 2 if is_wide and ticket.dtype.itemsize == 2 else 1
         going = sum(map(self._bytes, node.operands))
         sizes = [
             math.prod(step.target.local_shape(self.rank)) * ticket.dtype.itemsize for step in steps

@@ -89,7 +89,7 @@ class Tracer:
             self.is_paused, frame.f_trace_lines = True, False
             return self._importing
         if package == "torch":
-            reach = _Reach(_torch.python_reach(module, frame.f_code))
+            reach = _Reach(_torch.python_reach(module, frame))
         elif package in sys.stdlib_module_names:
             reach = caller.reach if caller and caller.frame is frame.f_back else _Reach.NOTHING
         else:

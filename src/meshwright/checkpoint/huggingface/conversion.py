@@ -20,10 +20,22 @@ from meshwright.errors import CheckpointError, is_our_fault
 from meshwright.layout.indices import IndexSet, Region
 from meshwright.rules.call import leaves
 
+TRANSFORMERS = "transformers>=5.18"
+
 
 def is_transformers_model(model: Any) -> bool:
     module = sys.modules.get("transformers.modeling_utils")
     return module is not None and isinstance(model, module.PreTrainedModel)
+
+
+def require_recent_transformers() -> None:
+    """It is optional, so pip may not have checked. 5.0 leaves a head untied on the meta device."""
+    from transformers.utils.versions import require_version
+
+    try:
+        require_version(TRANSFORMERS)
+    except ImportError as error:
+        raise CheckpointError(f"{error} Run `pip install '{TRANSFORMERS}'`") from error
 
 
 def sources_for(
@@ -34,6 +46,7 @@ def sources_for(
     if not is_transformers_model(model):
         unused = [key for key in stored if key not in names]
         return {key: value for key, value in stored.items() if key in names}, unused
+    require_recent_transformers()
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
 

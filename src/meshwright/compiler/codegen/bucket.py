@@ -1,7 +1,8 @@
 """Split each collective into its start and its wait; bucket and overlap those that can be.
 
 Gradient reductions start when a bucket is full and are waited for two buckets later.
-ZeRO's gathers start one bucket ahead of their use. Everything else is waited for at once.
+ZeRO's gathers start one bucket ahead of their use, and take over autocast's conversion.
+Everything else is waited for at once.
 """
 
 from __future__ import annotations
@@ -10,8 +11,11 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+import torch
+
 from meshwright.capture.ir import Builtin, Graph, Node, Sink, Value
 from meshwright.comm.buckets import BUCKET_BYTES, fill_buckets
+from meshwright.compiler.rewrites.widen import SHORT_FLOATS
 from meshwright.compiler.setup import Setup
 from meshwright.layout.reshard import Move
 
@@ -83,8 +87,41 @@ def _weight_gathers(graph: Graph) -> list[Node]:
     return gathers
 
 
+def _convert_before_gathering(graph: Graph, gathers: list[Node]) -> None:
+    """A weight that is only used in a shorter dtype is gathered in that one."""
+    users, outputs = graph.users(), set(graph.outputs.values())
+    same: dict[Value, Value] = {}
+    for gather in gathers:
+        views, casts = list(gather.made), list[Node]()
+        for value in views:
+            for user in users.get(value, ()):
+                is_gather = user.op is Builtin.RESHARD and user.step.move is Move.ALL_GATHER
+                if is_gather or user.name in ("t", "transpose", "permute"):
+                    views += user.made
+                else:
+                    casts.append(user)
+        dtypes = {cast.made[0].dtype if _only_converts(cast) else None for cast in casts}
+        if len(dtypes) == 1 and outputs.isdisjoint(views) and (dtype := dtypes.pop()):
+            for value in views:
+                value.dtype = dtype
+            same |= {cast.made[0]: cast.operands[0] for cast in casts}
+    graph.nodes = [node for node in graph.nodes if same.keys().isdisjoint(node.made)]
+    for node in graph.nodes:
+        node.substitute(same)
+    graph.substitute_outputs(same)
+
+
+def _only_converts(node: Node) -> bool:
+    if node.name != "_to_copy":
+        return False
+    (source,), (result,) = node.operands, node.made
+    is_shorter = source.dtype == torch.float32 and result.dtype in SHORT_FLOATS
+    return is_shorter and (source.device, source.layout) == (result.device, result.layout)
+
+
 def _prefetch_gathers(graph: Graph) -> None:
     gathers = _weight_gathers(graph)
+    _convert_before_gathering(graph, gathers)
     limit = min(BUCKET_BYTES, sum(map(_bytes, gathers)) // _FEWEST_GATHERS)
     buckets = fill_buckets(gathers, size=_bytes, key=_kind, limit=limit)
     starts = [_start(members) for members in buckets]

@@ -43,7 +43,8 @@ _ALLOCATES = frozenset(_ALLOCATING_OPS.split())
 _ANY_STRIDES_OPS = """
     mm bmm addmm baddbmm _grouped_mm convolution convolution_backward sum mean amax cat stack
     slice_backward select_backward index index_select gather embedding _to_copy empty_like
-    zeros_like ones_like full_like new_zeros new_ones new_empty uniform constrain constrain_rows
+    zeros_like ones_like full_like new_zeros new_ones new_empty uniform mask constrain
+    constrain_rows rand_like
 """
 _ANY_STRIDES = frozenset(_ANY_STRIDES_OPS.split())
 """With views, pointwise ops and attention, the ops that are known to read any strides rightly."""
@@ -134,7 +135,8 @@ class Lowering:
         ticket = node.made[0]
         is_alone = in_place and node.op is Builtin.START and len(values) == 1
         overwrite = is_alone and self._is_last_reader(node)
-        mover = Mover(node.steps, self.rank, ticket.dtype, ticket.device, in_place=overwrite)
+        dtype = ticket.dtype  # `partition` has chosen it, as wide as a sum needs
+        mover = Mover(node.steps, self.rank, dtype, ticket.device, in_place=overwrite, terms=dtype)
         return Instruction(mover.start, [values or [None]], {})
 
     def _is_last_reader(self, start: Node) -> bool:

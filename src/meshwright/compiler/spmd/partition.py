@@ -6,12 +6,14 @@ only for an output: a model that needs them joined earlier cannot be microbatche
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
 import torch
 
 from meshwright.capture.ir import Builtin, Graph, Node, Role, Sink, Source, Value
+from meshwright.comm.reshard import sums_narrowly
 from meshwright.compiler.rewrites.widen import SHORT_FLOATS, conversion
 from meshwright.compiler.setup import MICROBATCH_AXIS, Setup
 from meshwright.compiler.spmd.propagate import batch_only, decide_node, usable
@@ -42,6 +44,29 @@ def partition(graph: Graph, setup: Setup) -> None:
 
 def _whole_in_time(layout: Layout) -> Layout:
     return layout.placing(MICROBATCH_AXIS, REPLICATE)
+
+
+def _summing_dtype(value: Value, steps: Sequence[ReshardStep], sink: Sink | None) -> torch.dtype:
+    """The dtype in which a value takes these steps."""
+    sums = [s for s in steps if s.move in (Move.ALL_REDUCE, Move.REDUCE_SCATTER)]
+    narrow = [sums_narrowly(step, value.device.type) for step in sums]
+    if value.dtype not in SHORT_FLOATS:
+        is_activation = sink is None and bool(narrow) and all(narrow)
+        return (_dtype_of_terms(value) if is_activation else None) or value.dtype
+    # Rounded once, after the sums over microbatches and over ranks.
+    in_time = any(s.source.on(MICROBATCH_AXIS) == SUM != s.target.on(MICROBATCH_AXIS) for s in sums)
+    return torch.float32 if in_time or (sink is Sink.GRADIENT and any(narrow)) else value.dtype
+
+
+def _dtype_of_terms(value: Value) -> torch.dtype | None:
+    """If a value only adds up short floats, as the gradient of autocast's input does, theirs."""
+    node = value.node
+    if value.dtype in SHORT_FLOATS:
+        return value.dtype
+    if node is None or not (node.is_view or node.name in ("add", "_to_copy")):
+        return None
+    dtypes = set(map(_dtype_of_terms, node.operands))
+    return dtypes.pop() if len(dtypes) == 1 else None
 
 
 class _Partition:
@@ -117,22 +142,19 @@ class _Partition:
                 target = _whole_in_time(value.placed.reduced())
             else:
                 target = Layout.replicated(value.placed.grid, value.shape)
-            placed = self._as(value, target, node, may_join=sink is not Sink.GRADIENT)
+            placed = self._as(value, target, node, sink)
             dtype = self.graph.narrowed.get((sink, key), value.dtype)
             self.graph.outputs[sink, key] = self._converted(placed, dtype, node)
 
-    def _as(self, value: Value, target: Layout, user: Node, may_join: bool = False) -> Value:
+    def _as(self, value: Value, target: Layout, user: Node, sink: Sink | None = None) -> Value:
         if value.layout is target:
             return value
-        dtype, source = value.dtype, value.placed
-        if dtype in SHORT_FLOATS and source.on(MICROBATCH_AXIS) == SUM != target.on(
-            MICROBATCH_AXIS
-        ):
-            # Rounded once, after the sums over microbatches and over ranks.
-            value = self._converted(value, torch.float32, value.node or user)
-        for step in self._steps(source, target):
+        dtype, steps = value.dtype, self._steps(value.placed, target)
+        value = self._converted(value, _summing_dtype(value, steps, sink), value.node or user)
+        for step in steps:
             key = (value, step.target, user.stage)
             if key not in self.versions:
+                may_join = sink not in (None, Sink.GRADIENT)
                 self.versions[key] = self._take(value, step, user, may_join)
             value = self.versions[key]
         return self._converted(value, dtype, user)

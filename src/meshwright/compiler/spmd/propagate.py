@@ -67,6 +67,7 @@ class _Sweep:
         self.changed: set[Value] = set()
         self.learnt = set(graph.sources(Source.PARAMETER).values())
         self.replaced: dict[Value, Value] = {}
+        self.drawn: dict[Value, Decision] = {}
 
     def run(self) -> None:
         waiting, done = self.graph.nodes[::-1], []
@@ -99,7 +100,9 @@ class _Sweep:
             held = [_summed(layout, MICROBATCH_AXIS) for layout in held]
         likes = [result and result.like for result in node.results]
         wanted = [self._hint(self.replaced.get(like, like)) if like else None for like in likes]
-        return decide_node(node, held, self.grid, wanted)
+        decision = decide_node(node, held, self.grid, wanted)
+        # A native draw depends on the shard, so its recomputation must have the same one.
+        return self.drawn.setdefault(node.kwargs["seed"], decision) if node.is_seeded else decision
 
     def _hint(self, like: Value) -> Layout | None:
         return self.seen[like].reduced() if like in self.seen else None
@@ -199,7 +202,8 @@ def _narrow(graph: Graph, grid: Grid) -> None:
     for node in reversed(graph.nodes):
         decision = node.decision
         assert decision is not None
-        if len(node.results) == 1 and node.made and not node.draws and not node.made[0].is_weight:
+        is_random = node.draws or node.is_seeded
+        if len(node.results) == 1 and node.made and not is_random and not node.made[0].is_weight:
             value = node.made[0]
             wanted = _common_slice(value.placed, demands.get(value, []))
             if wanted is not value.placed:

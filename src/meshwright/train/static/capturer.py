@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
@@ -23,8 +24,15 @@ from meshwright.plan.parallelized import Parallel
 from meshwright.rules.constraint import constrain_rows
 from meshwright.tensor.nested import replacing_tensors, tensors_of
 from meshwright.tensor.sharded import ShardedTensor
+from meshwright.tensor.whole import depth_of_user_code
 from meshwright.train.static.recording import Recording
 from meshwright.train.static.request import StepRequest, Task
+
+_UNFUSED = (
+    "attention has dropout, and its masks can be the same on every mesh only if it runs unfused: "
+    "in fp32, keeping several tensors of batch x heads x length x length for each layer, which is "
+    'slow and can take most of the memory. Plan(random="native") keeps the fused kernel'
+)
 
 
 @dataclass
@@ -74,7 +82,10 @@ class Capturer:
             unfused=request.task in self.unfused,
             **options,
         )
-        self.unfused |= {request.task} if captured.is_unfused else set()
+        if captured.is_unfused:
+            if not self.unfused:
+                warnings.warn(_UNFUSED, stacklevel=depth_of_user_code())
+            self.unfused.add(request.task)
         return captured
 
 

@@ -1,0 +1,129 @@
+"""What a warm step asks of a GPU, beside PyTorch's own stacks."""
+
+from dataclasses import replace
+
+import pytest
+from gpu_jobs import EXPERT_WIDTH, Job, measure, most
+
+SMALL = {"num_hidden_layers": 1, "vocab_size": 101}
+ZERO_3 = Job(mesh={"dp": 2}, plan={"zero": 3})
+NATIVE_GPT2 = Job(model="gpt2", plan={"random": "native"})
+needs_mask_recipes = pytest.mark.xfail(reason="masks are still made in full", strict=True)
+
+
+def attention_masks(job):
+    calls = (op for rank in measure(job) for op in rank.ops if "attention" in op["name"])
+    return [shape for op in calls for name, shape in op["tensors"].items() if "bias" in name]
+
+
+@needs_mask_recipes
+def test_causal_attention_takes_no_mask():
+    assert measure(Job())[0].step.attention in ({"flash"}, {"cudnn"})
+    assert not [shape for shape in attention_masks(Job()) if len(shape) > 2]
+
+
+@needs_mask_recipes
+def test_ten_padded_lengths_take_at_most_three_compilations():
+    lengths = (37, 64, 51, 90, 43, 77, 128, 59, 101, 83)
+    (rank,) = measure(Job(config=SMALL, padded_lengths=lengths, cudnn=False))
+    assert sum(bool(rank.log.part(f"length {n}").of("capture")) for n in lengths) <= 3
+
+
+def test_a_step_on_one_gpu_never_waits_for_it():
+    assert most(Job(), "syncs") == 0
+
+
+@pytest.mark.parametrize("mode", ["static", "eager"])
+def test_zero_3_gathers_in_bf16(mode):
+    ours, theirs = replace(ZERO_3, mode=mode), replace(ZERO_3, mode="fsdp2")
+    assert most(ours, "sent") <= most(theirs, "sent")
+    assert most(ours, "copies") <= most(theirs, "copies") + 50
+    traffic = measure(ours)[0].step.traffic
+    assert traffic["all_gather", "bfloat16"] > 2 * traffic["all_gather", "float32"]
+    assert traffic["reduce_scatter", "float32"]
+    assert not traffic["reduce_scatter", "bfloat16"]
+
+
+@pytest.mark.parametrize("sequence", [False, True])
+@pytest.mark.parametrize("mode", ["static", "eager"])
+def test_tensor_parallel_activations_are_summed_in_bf16(mode, sequence):
+    job = Job(mode, {"tp": 2}, {"sequence": sequence}, config={"num_hidden_layers": 1})
+    calls = measure(job)[0].step.of("nccl", "reduce_scatter" if sequence else "all_reduce")
+    dtypes = [call["dtype"] for call in calls if call["bytes"] >= job.rows * job.length * 512]
+    # Two each in the layer's forward and backward, and the head's. The embedding's rows are fp32.
+    assert (dtypes.count("bfloat16"), dtypes.count("float32")) == (5, 1)
+
+
+def to_bf16(model, optimizer):
+    model.bfloat16()
+
+
+@pytest.mark.parametrize("mode", ["static", "eager"])
+def test_the_gradients_of_bf16_weights_are_summed_in_fp32(mode):
+    plan = {"sequence": True, "precision": None}
+    job = Job(mode, {"tp": 2}, plan, config=SMALL, rows=2, length=8, prepare=to_bf16)
+    sums = {
+        (call["bytes"], call["dtype"]) for call in measure(job)[0].step.of("nccl", "all_reduce")
+    }
+    assert {size for size, dtype in sums if dtype == "bfloat16"} <= {2 * 8 * 512 * 2}  # activations
+    assert max(size for size, dtype in sums if dtype == "float32") >= 512 * 4  # a norm's gradient
+
+
+def test_native_dropout_costs_what_plain_pytorch_does():
+    plain = replace(NATIVE_GPT2, mode="plain")
+    assert measure(NATIVE_GPT2)[0].step.attention
+    assert most(NATIVE_GPT2, "launches") <= 1.2 * most(plain, "launches")
+    assert most(NATIVE_GPT2, "peak") <= 1.05 * most(plain, "peak")
+    assert not measure(NATIVE_GPT2)[0].warnings
+
+
+def test_a_mask_that_is_the_same_on_every_mesh_takes_one_kernel():
+    (rank,) = measure(Job(model="gpt2", config=SMALL, length=64))
+    names = [kernel["name"] for kernel in rank.step.of("kernel")]
+    # After the embedding, in attention, after attention and after the MLP.
+    assert sum("meshwright_mask" in name for name in names) == 4
+    assert not [name for name in names if "shift" in name or "Xor" in name]
+    assert sum("unfused" in warning for warning in rank.warnings) == 1
+
+
+def checkpointing(model, optimizer):
+    model.gradient_checkpointing_enable()
+
+
+@pytest.mark.parametrize(
+    ("mode", "plan"),
+    [("loop", {"exact": False}), ("eager", {"exact": False}), ("static", {"random": "native"})],
+)
+def test_attention_dropout_is_fused_under_gradient_checkpointing(mode, plan):
+    job = Job(mode, {"tp": 2}, plan, "gpt2", SMALL, length=64, prepare=checkpointing)
+    for rank in measure(job):
+        names = [op["name"] for op in rank.ops]
+        assert rank.step.attention
+        assert sum(name.endswith("_attention") for name in names) == 2
+
+
+@pytest.mark.parametrize("mode", ["static", "eager"])
+def test_experts_multiply_in_bf16_without_a_sync(mode):
+    job = Job(mode, model="mixtral", config=SMALL, length=64)
+    products = [op["tensors"] for op in measure(job)[0].ops if "mm" in op["name"]]
+    operands = [t for each in products for t in each.values() if EXPERT_WIDTH in t]
+    assert {dtype for dtype, *_ in operands} == {"bfloat16"}
+    assert most(job, "syncs") <= (mode == "eager")  # transformers asks if the rows are packed
+
+
+def step_on_the_cpu(model, optimizer):
+    sum(parameter.sum() for parameter in model.parameters()).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def test_a_fused_optimizer_may_have_stepped_before_parallelize():
+    job = Job(config=SMALL, length=64, optimizer={"fused": True}, built_on="cpu")
+    job.prepare = step_on_the_cpu
+    assert any("FusedAdam" in kernel["name"] for kernel in measure(job)[0].step.of("kernel"))
+
+
+@pytest.mark.parametrize("options", [{}, {"fused": True}], ids=["default", "fused"])
+def test_the_overflow_check_does_not_wait_for_the_gpu(options):
+    job = Job(plan={"precision": "fp16"}, config=SMALL, length=64, optimizer=options)
+    assert most(job, "syncs") == 0
