@@ -29,22 +29,13 @@ def test_every_pass_has_a_test():
     assert {f"test_{run.__name__}" for run in (*STEP_PASSES, *RANK_PASSES)} <= set(globals())
 
 
-def test_find_causal_attention():
+def test_rewrite_masks():
     def loss(model, x):
-        heads = model(x)[None, None]
-        return F.scaled_dot_product_attention(
-            heads, heads, heads, torch.ones(5, 5).tril() > 0
-        ).sum()
+        heads, documents = model(x)[None, None], x[:, 0]
+        mask = documents[:, None] == documents
+        return F.scaled_dot_product_attention(heads, heads, heads, mask).sum()
 
-    assert_expected_inline(
-        after("find_causal_attention", layers(), loss_fn=loss),
-        """\
-- F  %10, %11 = flash_attention_for_cpu(%3, %3, %3, %9)
-+ F  %10, %11 = flash_attention_for_cpu(%3, %3, %3)
-- B  %15, %16, %17 = flash_attention_for_cpu_backward(%14, %3, %3, %3, %10, %11, %9)
-+ B  %15, %16, %17 = flash_attention_for_cpu_backward(%14, %3, %3, %3, %10, %11)
-""",
-    )
+    assert_expected_inline(after("rewrite_masks", layers(), loss_fn=loss), """""")
 
 
 def test_assign_stages():

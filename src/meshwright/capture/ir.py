@@ -138,10 +138,10 @@ class Node:
         self.operands = list(operands)
         self.args, self.kwargs = self._with(self.operands)
 
-    def become(self, op: Any, *args: Any) -> None:
+    def become(self, op: Any, *args: Any, **kwargs: Any) -> None:
         """Compute the same results in another way."""
-        self.op, self.args, self.kwargs = op, args, {}
-        self.operands = list(leaves(Value, args, {}))
+        self.op, self.args, self.kwargs = op, args, kwargs
+        self.operands = list(leaves(Value, args, kwargs))
 
     def substitute(self, replacements: Mapping[Value, Value]) -> None:
         if any(operand in replacements for operand in self.operands):

@@ -15,8 +15,8 @@ from meshwright.compiler.codegen.lower import Lowering
 from meshwright.compiler.pipeline.stages import assign_stages
 from meshwright.compiler.pipeline.timing import Timing, time_step
 from meshwright.compiler.pipeline.unroll import on_ranks, unroll
-from meshwright.compiler.rewrites.causal import find_causal_attention
 from meshwright.compiler.rewrites.idioms import rewrite_idioms
+from meshwright.compiler.rewrites.masks import rewrite_masks
 from meshwright.compiler.rewrites.recompute import recompute
 from meshwright.compiler.rewrites.row_picks import rewrite_row_picks
 from meshwright.compiler.rewrites.simplify import simplify
@@ -30,10 +30,10 @@ from meshwright.layout.roles import AxisRole
 Pass = Callable[[Graph, Setup], None]
 
 STEP_PASSES: tuple[Pass, ...] = (
-    find_causal_attention,
     assign_stages,
     rewrite_row_picks,
     simplify,
+    rewrite_masks,
     rewrite_idioms,
     recompute,
     widen_sums,

@@ -26,6 +26,7 @@ from meshwright.eager.hooks import (
     run_unfused,
     split_batch,
     takes_local_inputs,
+    warn_if_idle,
 )
 from meshwright.eager.lockstep import Lockstep
 from meshwright.eager.loss_scaling import LoopScaling, ScaledCall
@@ -144,6 +145,8 @@ class CallHooks:
 
     def _check_call(self, module: nn.Module, inputs: Any) -> None:
         state = self.state
+        if torch.is_grad_enabled():
+            warn_if_idle(inputs, state)
         if state.plan.microbatches > 1 and torch.is_grad_enabled() and not self.has_warned:
             self.has_warned = True
             warnings.warn(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 from contextvars import ContextVar
 from functools import partial
@@ -11,17 +12,18 @@ from typing import Any
 from torch import Tensor, nn
 from torch.backends import cudnn, mkldnn
 
-from meshwright.capture.batches import row_tensors
+from meshwright.capture.batches import batch_size, row_tensors
 from meshwright.errors import MeshwrightError
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import Grid
 from meshwright.layout.placement import Shard
-from meshwright.layout.roles import AxisRole
+from meshwright.layout.roles import AxisRole, axis_for
 from meshwright.plan.parallelized import Parallel
 from meshwright.plan.plan import Plan
 from meshwright.plan.styles import Rowwise, SplitPoint
 from meshwright.tensor.nested import map_tensors, replacing_tensors, tensors_of
 from meshwright.tensor.sharded import ShardedTensor, layout_of, relayout
+from meshwright.tensor.whole import depth_of_user_code
 
 in_train_step = ContextVar("in_train_step", default=False)
 """`TrainStep` has checked and split the batch, and scales the loss itself."""
@@ -47,11 +49,39 @@ def split_batch(batch: Any, state: Parallel) -> Any:
         return map_tensors(batch, lambda tensor: tensor.to(state.device))
     rows, tensors = row_tensors(batch), tensors_of(batch)
     for index, tensor in enumerate(tensors):
+        along = state.sequence_dims.get((tensor.ndim, tensor.is_floating_point()))
         if not isinstance(tensor, ShardedTensor):
+            tensor = tensor.to(state.device, non_blocking=tensor.is_cpu)
             layout = Layout.replicated(state.grid, tensor.shape)
             layout = layout.cut_over(AxisRole.ROWS, Shard(0)) if index in rows else layout
-            tensors[index] = relayout(tensor.to(state.device, non_blocking=tensor.is_cpu), layout)
+        elif along is None or (layout := layout_of(tensor)).is_partial:
+            continue
+        is_sequence = along is not None and index in rows
+        tensors[index] = relayout(
+            tensor, layout.cut_along_sequence(along or 0) if is_sequence else layout
+        )
     return replacing_tensors(batch, tensors)
+
+
+def warn_if_idle(batch: Any, state: Parallel) -> None:
+    by_rows, by_sequence = state.grid.ways(AxisRole.ROWS), state.grid.ways(AxisRole.SEQUENCE)
+    if state.has_warned_of_idling or by_rows * by_sequence == 1 or not (rows := batch_size(batch)):
+        return
+    length = max(max(tensor.shape[1:], default=1) for tensor in tensors_of(batch))
+    if rows < by_rows:
+        problem = f"{rows} rows for {by_rows} ranks"
+        advice = f"cut the sequence instead, with the axis {axis_for(AxisRole.SEQUENCE)}"
+    elif length < by_sequence:
+        problem = f"sequences of {length} for {by_sequence} ranks"
+        advice = f"cut the rows instead, with the axis {axis_for(AxisRole.ROWS)}"
+    else:
+        return
+    state.has_warned_of_idling = True
+    warnings.warn(
+        f"the batch has {problem}, so some are left without work. If most batches are like it, "
+        f"{advice}",
+        stacklevel=depth_of_user_code(),
+    )
 
 
 def plain_scalar(tensor: Tensor, grid: Grid) -> Tensor:

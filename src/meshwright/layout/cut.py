@@ -48,6 +48,12 @@ class Cut:
         return Cut.from_sizes(even_sizes(size, parts))
 
     @staticmethod
+    def zigzag(size: int, parts: int) -> Cut:
+        """Each owner has an early piece and a late one, which evens out causal attention."""
+        owners = [*range(parts), *reversed(range(parts))]
+        return Cut.of(zip(owners, even_sizes(size, 2 * parts), strict=True), parts)
+
+    @staticmethod
     def concat(cuts: Sequence[Cut]) -> Cut:
         return Cut.of((run for cut in cuts for run in cut.unrolled()), cuts[0].parts)
 

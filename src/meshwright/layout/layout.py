@@ -112,6 +112,10 @@ class Layout:
             )
         return layout
 
+    def cut_along_sequence(self, dim: int) -> Layout:
+        cut = Cut.zigzag(self.shape[dim], self.grid.ways(AxisRole.SEQUENCE))
+        return self.cut_over(AxisRole.SEQUENCE, Split(dim, cut))
+
     def whole_over(self, role: AxisRole) -> Layout:
         layout = self
         for name in self.grid.axes(role):

@@ -83,9 +83,9 @@ def plan_reshard(source: Layout, target: Layout) -> tuple[ReshardStep, ...]:
 
 def _scattered_first(source: Layout, target: Layout) -> Layout:
     """A sum over all rows is scattered over ZeRO's axes, so that only shards cross the others."""
-    axes = [name for name in source.grid.axes(AxisRole.ROWS) if source.grid.size(name) > 1]
+    axes = [name for name in source.grid.axes(AxisRole.BATCH) if source.grid.size(name) > 1]
     is_summed = all(source.on(name) == SUM and target.on(name) == REPLICATE for name in axes)
-    has_both = source.grid.ways(AxisRole.ROWS) > source.grid.ways(AxisRole.STORAGE)
+    has_both = source.grid.ways(AxisRole.BATCH) > source.grid.ways(AxisRole.STORAGE)
     return storage_layout(target) if is_summed and has_both else target
 
 

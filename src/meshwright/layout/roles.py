@@ -7,18 +7,22 @@ class AxisRole(Flag):
     NONE = 0
     ROWS = auto()
     """Cuts the batch's rows."""
+    SEQUENCE = auto()
+    """Cuts the batch's sequence."""
     STORAGE = auto()
     """ZeRO stores weights, gradients and optimizer state cut over it, and gathers them for use."""
     TENSOR = auto()
     """Cuts weights, which are used as they lie."""
     STAGES = auto()
     """Each of its ranks runs other layers."""
+    BATCH = ROWS | SEQUENCE
 
 
 ROLES = {
     "pp": AxisRole.STAGES,
     "replica": AxisRole.ROWS,
     "dp": AxisRole.ROWS | AxisRole.STORAGE,
+    "cp": AxisRole.SEQUENCE | AxisRole.STORAGE,
     "tp": AxisRole.TENSOR,
 }
 """From the axis that exchanges least, whose ranks may lie farthest apart."""
@@ -29,3 +33,8 @@ AXIS_NAMES = f"{', '.join([*ROLES][:-1])} and {[*ROLES][-1]}"
 def role_of(axis: str) -> AxisRole:
     """A mesh of sharded tensors may have other axes, which have none."""
     return ROLES.get(axis, AxisRole.NONE)
+
+
+def axis_for(role: AxisRole) -> str:
+    """The one to advise."""
+    return next(name for name, roles in ROLES.items() if roles == role | AxisRole.STORAGE)

@@ -42,6 +42,9 @@ class Parallel:
     stages: Stages
     loss_scale: LossScale | None = None
     loss_fn: Any = None
+    sequence_dims: dict[tuple[int, bool], int] = field(default_factory=dict)
+    """By a batch tensor's number of dims, and whether it holds floats."""
+    has_warned_of_idling: bool = False
     hooks: Any = None
     """What runs around the calls of the model and of its parts."""
 

@@ -1,4 +1,4 @@
-"""Fused attention, on the CPU and on CUDA. The batch and the heads may be cut."""
+"""Fused attention, on the CPU and on CUDA. The batch, the heads and the queries may be cut."""
 
 from __future__ import annotations
 
@@ -9,9 +9,11 @@ import torch
 
 from meshwright._torch import op_name, outside_tracing
 from meshwright.layout.indices import IndexSet
-from meshwright.rules.call import OpCall, Operand, bind
+from meshwright.rules.call import OpCall, Operand, bind, leaves
+from meshwright.rules.masks import leaf_dims
 from meshwright.rules.signature import WHOLE, Digit, Dim, Kernel, Signature, Site, dim
 from meshwright.rules.table import rule
+from meshwright.rules.tiles import Tile, TiledCall, causal_tiles, spanned_tiles
 
 KERNELS = [
     f"_scaled_dot_product_{name}"
@@ -23,13 +25,25 @@ KERNELS = [
     )
 ]
 
+_OPERANDS = "Tensor query, Tensor key, Tensor value"
+_MASK = "Tensor? spans, Tensor[] leaves, str recipe, float? scale"
+_library = torch.library.Library("meshwright", "FRAGMENT")
+_library.define(f"tiled_attention({_OPERANDS}, {_MASK}) -> (Tensor, Tensor)")
+_library.define(
+    f"tiled_attention_backward(Tensor grad_out, {_OPERANDS}, Tensor out, Tensor logsumexp, {_MASK})"
+    " -> (Tensor, Tensor, Tensor)"
+)
+tiled_attention = torch.ops.meshwright.tiled_attention.default
+"""Under the mask of `masks.py`; without `spans`, causal."""
+tiled_attention_backward = torch.ops.meshwright.tiled_attention_backward.default
 
-@rule(" ".join(f"{name} {name}_backward" for name in KERNELS))
+
+@rule(" ".join(f"{name} {name}_backward" for name in [*KERNELS, "meshwright::tiled_attention"]))
 def attention(call: OpCall) -> Signature | None:
     """Query heads have two factors: "group", shared with K and V, and "head", which is not.
 
     Under "head", K and V are whole, each rank picks those of its own query heads, and their
-    gradients are partial sums.
+    gradients are partial sums. So they are under "query", which cuts the sequence.
     """
     query, key = call["query"], call["key"]
     if (
@@ -38,26 +52,34 @@ def attention(call: OpCall) -> Signature | None:
         or key.shape[0] != query.shape[0]
     ):
         return None
-    (batch, heads), groups = query.shape[:2], key.shape[1]
+    heads, groups = query.shape[1], key.shape[1]
     query_heads: Dim = (Digit("group", heads // groups, groups),)
     if groups < heads:
         query_heads += dim("head")
 
+    is_tiled, is_causal = call.op.namespace == "meshwright", call.get("is_causal")
+    # CUDA's kernels have workspaces whose rows do not follow the queries.
+    is_by_query = "cpu" in op_name(call.op) and not (is_causal and call.get("attn_mask"))
+    is_by_query = is_tiled or (is_by_query and (call["scale"] is None or call["scale"] > 0))
+    by_query = dim("batch"), query_heads, dim("query") if is_by_query else WHOLE, WHOLE
+
     def factors(name: str, shape: tuple[int, ...]) -> list[Dim]:
-        tensor = [WHOLE] * len(shape)
-        if "bias" in name or "mask" in name:  # broadcast against [batch, heads, query, key]
-            if len(shape) == 4 and shape[0] == batch:
-                tensor[0] = dim("batch")
-            if len(shape) >= 3 and shape[-3] == heads:
-                tensor[-3] = query_heads
-        elif len(shape) >= 3:
-            tensor[:2] = dim("batch"), dim("group") if name in ("key", "value") else query_heads
-        return tensor
+        if name == "spans":
+            return [*leaf_dims(shape[:2], query.shape[:3:2], by_query[:3:2]), WHOLE]
+        if name in ("key", "value"):
+            return [dim("batch"), dim("group"), WHOLE, WHOLE]
+        if "bias" in name or "mask" in name or name == "leaves":
+            return leaf_dims(shape, (*query.shape[:3], 0), by_query)
+        return list(by_query[: len(shape)]) if len(shape) >= 3 else [WHOLE] * len(shape)
 
     is_backward = op_name(call.op).endswith("_backward")
     names = ["query", "key", "value", "bias"] if is_backward else ["output"] * len(call.results)
     arguments = bind(call.op, call.args, call.kwargs)
-    operands = [factors(n, arg.shape) for n, arg in arguments.items() if isinstance(arg, Operand)]
+    operands = [
+        factors(name, operand.shape)
+        for name, arg in arguments.items()
+        for operand in leaves(Operand, [arg], {})
+    ]
     results = [
         factors(name, result.shape) if result else []
         for name, result in zip(names, call.results, strict=False)
@@ -66,19 +88,26 @@ def attention(call: OpCall) -> Signature | None:
 
     def local(site: Site) -> Kernel:
         own, held = site.operands[position][1], site.operands[position + 1][1]
+        queries = site.operands[position][2]
+        function: Any = call.op
+        if is_tiled or (is_causal and queries.size < query.shape[2]):
+            tiles = None if call.get("spans") else causal_tiles(queries, key.shape[2])
+            function = partial(_in_tiles, call.op, tiles)
         wanted = [head * groups // heads for head in own.tolist()]
         if wanted == [group for group in held.tolist() for _ in range(heads // groups)]:
-            return Kernel(partial(_attend, call.op, position, None))
+            return Kernel(partial(_attend, function, position, None))
         picks = [IndexSet.of([(g, g + 1)]).positions_in(held).runs[0][0] for g in wanted]
         with outside_tracing(), torch.inference_mode(False):
-            return Kernel(partial(_attend, call.op, position, torch.tensor(picks)))
+            return Kernel(partial(_attend, function, position, torch.tensor(picks)))
 
     private = [
         index
         for index, (tensor, result) in enumerate(zip(results, call.results, strict=True))
         if result and not any(tensor) and not is_backward
     ]
-    return Signature(operands, results, local=local, private=private, leader=dropout_leader(call))
+    sequence = Digit("query", 1, query.shape[2]) if is_by_query else None
+    leader = dropout_leader(call)
+    return Signature(operands, results, local=local, private=private, sequence=sequence, leader=leader)
 
 
 def dropout_leader(call: OpCall) -> int | None:
@@ -89,6 +118,17 @@ def dropout_leader(call: OpCall) -> int | None:
         if isinstance(arg, Operand)
     ]
     return names.index("out") if call.get("dropout_p") and "out" in names else None
+
+
+def _in_tiles(op: Any, tiles: list[Tile] | None, *args: Any, **kwargs: Any) -> Any:
+    named = bind(op, args, kwargs)
+    query, key, value = named["query"], named["key"], named["value"]
+    tiles = tiles or spanned_tiles(named["spans"], key.shape[2], query.device.type)
+    mask = named.get("leaves", ()), named.get("recipe", "")
+    call = TiledCall(query, key, value, tiles, *mask, named["scale"])
+    if "out" not in named:
+        return call.forward()
+    return call.backward(named["grad_out"], named["out"], named["logsumexp"])
 
 
 def _attend(op: Any, position: int, picks: torch.Tensor | None, *args: Any, **kwargs: Any) -> Any:

@@ -7,22 +7,45 @@ from typing import Any
 import torch
 
 from meshwright._torch import op_name
+from meshwright.layout.indices import Region
 from meshwright.rules.call import OpCall
-from meshwright.rules.signature import WHOLE, Dim, Kernel, Signature, Site, all_but, dims
+from meshwright.rules.signature import (
+    WHOLE,
+    Digit,
+    Dim,
+    Kernel,
+    Signature,
+    Site,
+    all_but,
+    dim,
+    dims,
+)
 from meshwright.rules.table import rule
 
 
 def _convolution_dims(call: OpCall) -> dict[str, list[Dim]]:
     space = [WHOLE] * (call["input"].ndim - 2)
-    # Groups tie input channels to output channels; only the batch is cut then.
-    inward, outward = ("in", "out") if call["groups"] == 1 else (None, None)
-    channels = [inward, outward] if call["transposed"] else [outward, inward]
+    if (groups := call["groups"]) > 1:  # they tie input channels to output channels
+        inward, outward = call["input"].shape[1], (call.get("grad_output") or call).shape[1]
+        by_group = lambda size: (Digit("group", size // groups, groups),)
+        return {
+            "input": [dim("batch"), by_group(inward), *space],
+            "weight": [by_group(call["weight"].shape[0]), WHOLE, *space],
+            "bias": [by_group(outward)],
+            "grad_output": [dim("batch"), by_group(outward), *space],
+        }
     return {
-        "input": dims(["batch", inward]) + space,
-        "weight": dims(channels) + space,
-        "bias": dims([outward]),
-        "grad_output": dims(["batch", outward]) + space,
+        "input": dims(["batch", "in"]) + space,
+        "weight": dims(["in", "out"] if call["transposed"] else ["out", "in"]) + space,
+        "bias": dims(["out"]),
+        "grad_output": dims(["batch", "out"]) + space,
     }
+
+
+def _own_groups(call: OpCall, held: Region) -> dict[str, int]:
+    """`held` is a rank's part of the input."""
+    groups = call["groups"]
+    return {"groups": groups * held[1].size // call["input"].shape[1]} if groups > 1 else {}
 
 
 @rule("convolution")
@@ -36,6 +59,7 @@ def convolution(call: OpCall) -> Signature:
     return Signature(
         call.given(**named),
         [named["grad_output"]],
+        local=lambda site: Kernel(changes=_own_groups(call, site.operands[0])),
         decomposed=["in"] if call["bias"] is not None else [],
         decomposition=bias_apart,
     )
@@ -50,10 +74,14 @@ def convolution_backward(call: OpCall) -> Signature:
         grads = torch.ops.aten.convolution_backward(grad, *rest, [*mask[:2], False])
         return grads[0], grads[1], grad.sum([0, *range(2, grad.ndim)])
 
+    def local(site: Site) -> Kernel:
+        sizes = {"bias_sizes": [site.operands[0][1].size]}
+        return Kernel(changes={**sizes, **_own_groups(call, site.operands[1])})
+
     return Signature(
         call.given(**named),
         [named["input"], named["weight"], named["bias"]],
-        local=lambda site: Kernel(changes={"bias_sizes": [site.operands[0][1].size]}),
+        local=local,
         decomposed=["in"] if call["output_mask"][2] else [],
         decomposition=bias_apart,
     )

@@ -105,6 +105,8 @@ class Signature:
     decomposed: Collection[Hashable] = ()
     decomposition: Callable[..., Any] | None = None
     """Runs in the op's place, on global tensors, when a factor in `decomposed` is cut."""
+    sequence: Digit | None = None
+    """A factor, with its size, that an axis for sequences cuts even if no operand is cut yet."""
     forced: tuple[AxisRole, Request] = (AxisRole.NONE, REPLICATE)
     """By axis, a placement that operand and result must take."""
 

@@ -17,7 +17,7 @@ from meshwright._torch import OpOverload
 from meshwright.layout.cut import Cut
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import Grid
-from meshwright.layout.placement import REPLICATE, SUM, Partial, Placement, Split
+from meshwright.layout.placement import REPLICATE, SUM, Partial, Placement, Shard, Split
 from meshwright.layout.reshard import Move, move_between
 from meshwright.layout.roles import AxisRole, role_of
 from meshwright.rules.call import OpCall, Operand, written_arguments
@@ -135,12 +135,18 @@ class _Axis:
         if role & self.role:
             forced = self.layouts[0].whole_over(role).cut_over(role, request)
             return _Strategy([forced.on(self.name)], [forced.on(self.name)])
-        if all(placement is REPLICATE for placement in (*self.held, *self.wanted)):
+        is_idle = all(placement is REPLICATE for placement in self.held)
+        if is_idle and AxisRole.SEQUENCE in self.role and (digit := self.signature.sequence):
+            parts = self.layouts[0].grid.size(self.name)
+            return self._with_cut(digit.factor, Cut.zigzag(digit.size or 0, parts))
+        if is_idle and all(placement is REPLICATE for placement in self.wanted):
             return whole
         options = [*self._cutting(), *self._passing(), whole]
         if (leader := self.signature.leader) is not None:
             options = [each for each in options if each.operands[leader] == self.held[leader]]
         best = min(options, key=self._cost)
+        if best is whole and leader is None and AxisRole.SEQUENCE in self.role:
+            best = next(self._switching(), whole)
         if best is whole and self._pads_instead_of_gathering():
             return _Strategy([SUM], [SUM] * len(self.wanted))
         for index in self.signature.unread:
@@ -169,6 +175,25 @@ class _Axis:
                 if cut is not None and (slot.factor, cut) not in tried:
                     tried.add((slot.factor, cut))
                     yield self._with_cut(slot.factor, cut)
+
+    def _switching(self) -> Iterator[_Strategy]:
+        """An op that needs the sequence whole, such as a scan, has rows, heads or channels cut."""
+        for operand, layout, tensor, held in zip(
+            self.call.operands, self.layouts, self.signature.operands, self.held, strict=True
+        ):
+            if not isinstance(held, Split) or operand.is_weight:
+                continue
+            gathered, parts = layout.placing(self.name, REPLICATE), held.cut.parts
+            for dim, slots in enumerate(tensor if operand.dtype.is_floating_point else ()):
+                sizes = [piece.size for piece in gathered.pieces(dim)]
+                if dim == held.dim or any(n % parts and n < 4 * parts for n in sizes):
+                    continue
+                even = gathered.requesting(self.name, Shard(dim)).on(self.name)
+                for slot in slots if isinstance(even, Split) else ():
+                    cut = isinstance(slot, Digit) and self._factor_cut(slot, even.cut)  # type: ignore[union-attr]
+                    strategy = self._with_cut(slot.factor, cut) if cut else None
+                    if strategy and slot.factor not in self.signature.decomposed:
+                        yield strategy
 
     def _factor_cut(self, slot: Slot, cut: Cut) -> Cut | None:
         if isinstance(slot, Digit):

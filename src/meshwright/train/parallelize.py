@@ -10,9 +10,10 @@ from torch import nn
 
 from meshwright._torch import without_weak_weights
 from meshwright.capture.autocast import autocast_grouped_products
-from meshwright.capture.ir import Graph
+from meshwright.capture.ir import Graph, Source
 from meshwright.capture.sketch import sketch
 from meshwright.comm import world
+from meshwright.compiler.spmd.sequence import sequence_dims
 from meshwright.eager import agreement, precision
 from meshwright.eager.calls import CallHooks
 from meshwright.eager.hooks import install_stage_hooks, takes_local_inputs
@@ -95,6 +96,8 @@ def parallelize(
         if not isinstance(parameter, ShardedTensor) and not parameter.is_meta:
             outside.equalize(parameter, grid)
     state = Parallel(grid, device, plan, arrangement.stages, loss_fn=loss_fn)
+    if grid.ways(AxisRole.SEQUENCE) > 1:
+        state.sequence_dims = _sequence_dims_by_kind(graph)
     if plan.precision == "fp16":
         state.loss_scale = LossScale(*precision.initial_scale(device))
     setattr(model, ATTRIBUTE, state)
@@ -105,6 +108,14 @@ def parallelize(
         state.hooks.install(name, module)
     install_stage_hooks(model, state)
     return model, optimizer
+
+
+def _sequence_dims_by_kind(graph: Graph | None) -> dict[tuple[int, bool], int]:
+    """An eager call may get other arguments than the example's. Any cut gives the right result."""
+    if graph is None:
+        return {(2, False): 1, (3, True): 1}
+    found = [(graph.inputs[Source.BATCH, at], dim) for at, dim in sequence_dims(graph).items()]
+    return {(len(value.shape), value.dtype.is_floating_point): dim for value, dim in found}
 
 
 def _plain_tensors(model: nn.Module) -> dict[str, torch.Tensor]:

@@ -21,6 +21,7 @@ from meshwright.eager.hooks import (
     setting,
     split_batch,
     takes_local_inputs,
+    warn_if_idle,
 )
 from meshwright.eager.styles import join_batch_chunks
 from meshwright.errors import MeshwrightError
@@ -118,6 +119,8 @@ class TrainStep:
         model, state, update = self._model, self._state, self._update
         facts = {"the call": task.value, "training mode": str(model.training)}
         facts |= update.settings() if task is Task.TRAIN else {}
+        if task is Task.TRAIN:
+            warn_if_idle(batch, state)
         order.set_watch(None)  # left by a forward pass that got no backward
         adopt(model, update.optimizer, state, static=self._static is not None)
         is_local = takes_local_inputs(state.plan)

@@ -32,14 +32,19 @@ class Choice:
     levels_memory: bool = False
     """Whether the stages are cut to equal memory instead of equal time."""
     replica: int = 1
+    cp: int = 1
 
     @property
     def data_ranks(self) -> int:
         return self.replica * self.dp
 
     @property
+    def storing_ranks(self) -> int:
+        return self.dp * self.cp
+
+    @property
     def ranks(self) -> int:
-        return self.data_ranks * self.pp * self.tp
+        return self.data_ranks * self.cp * self.pp * self.tp
 
     @property
     def mesh(self) -> Mesh:
@@ -85,9 +90,9 @@ class Choice:
     def __str__(self) -> str:
         return ": ".join(self.describe())
 
-    def rows(self, batch: int) -> int:
+    def rows(self, batch: int) -> float:
         """Of the largest microbatch on the busiest rank."""
-        return math.ceil(math.ceil(batch / self.data_ranks) / self.microbatches)
+        return math.ceil(math.ceil(batch / self.data_ranks) / self.microbatches) / self.cp
 
 
 @dataclass
@@ -117,12 +122,14 @@ class Space:
                 near = math.gcd(data_ranks, self.per_host // tp or 1)
                 if 1 < near < data_ranks:  # hybrid ZeRO: weights are gathered inside a host
                     yield Choice(near, pp, tp, replica=data_ranks // near)
+                if self.rows < data_ranks:  # the rows alone would leave ranks idle
+                    yield Choice(dp := math.gcd(self.rows, data_ranks), pp, tp, cp=data_ranks // dp)
 
     def quick(self, devices: int) -> Iterator[Choice]:
         """All choices that give up no speed for memory; `leaner` leads on to the others."""
         for mesh in self.meshes(devices):
             counts = self._counts(mesh) if mesh.pp > 1 else [1]
-            levels = (1,) if mesh.replica > 1 else (0, 1) if mesh.dp > 1 else (0,)
+            levels = (1,) if mesh.replica > 1 else (0, 1) if mesh.storing_ranks > 1 else (0,)
             for zero, sequence, microbatches, schedule, recompute in product(
                 self._options("zero", levels),
                 self._options("sequence", (False, True)) if mesh.tp > 1 else (False,),
@@ -144,7 +151,7 @@ class Space:
     def leaner(self, choice: Choice) -> Iterator[Choice]:
         """The next steps for a choice that does not fit. Each trades time for memory."""
         yield from self.finer(choice)
-        if "zero" not in self.fixed and choice.dp > 1 and choice.zero in (1, 2):
+        if "zero" not in self.fixed and choice.storing_ranks > 1 and choice.zero in (1, 2):
             # With one microbatch, levels 1 and 2 are the same program.
             yield replace(choice, zero=choice.zero + 1 if choice.microbatches > 1 else 3)
         if "recompute" not in self.fixed:
@@ -155,7 +162,7 @@ class Space:
         """For each mesh, the choices that give up everything for memory."""
         for mesh in self.meshes(devices):
             settings = {
-                "zero": 3 if mesh.dp > 1 else 0,
+                "zero": 3 if mesh.storing_ranks > 1 else 0,
                 "sequence": mesh.tp > 1,
                 "microbatches": self._counts(mesh)[-1],
                 "recompute": self.recomputes[-1],

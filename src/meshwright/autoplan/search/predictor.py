@@ -151,8 +151,11 @@ class Predictor:
     def bound(self, choice: Choice) -> Bound:
         """As if all that can overlap did, and the lighter stages' slack filled the bubble."""
         floor, cluster = self._floor(choice), self.cluster
-        dp, pp, count, zero = choice.dp, choice.pp, choice.microbatches, choice.zero
-        rows, weights = math.ceil(self.rows / choice.data_ranks), sum(floor.weights) / pp
+        dp, pp, count, zero = choice.storing_ranks, choice.pp, choice.microbatches, choice.zero
+        rows, weights = (
+            math.ceil(self.rows / choice.data_ranks) / choice.cp,
+            sum(floor.weights) / pp,
+        )
         gradients, stored = floor.trained / pp, dp if zero else 1
         updaters = dp if self.whole.shards_update else stored
         summed = gradients / (dp if zero >= 2 or (updaters > 1 and count == 1) else 1)
@@ -194,7 +197,11 @@ class Predictor:
     def firsts(self, choice: Choice) -> list[int]:
         """The part with which each stage but the first begins."""
         flying = min(choice.microbatches, choice.pp) * choice.rows(self.rows) / 2
-        blend = (flying, choice.dp if choice.zero == 3 else 1) if choice.levels_memory else None
+        blend = (
+            (flying, choice.storing_ranks if choice.zero == 3 else 1)
+            if choice.levels_memory
+            else None
+        )
         key = (choice.stages, choice.tp, blend)
         if choice.stages > 1 and key not in self._splits:
             floor = self._floor(choice if blend else Choice(tp=choice.tp))

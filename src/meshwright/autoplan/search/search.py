@@ -51,7 +51,7 @@ class Findings:
 
 
 def mesh_of(choice: Choice) -> Choice:
-    return Choice(choice.dp, choice.pp, choice.tp, replica=choice.replica)
+    return Choice(choice.dp, choice.pp, choice.tp, replica=choice.replica, cp=choice.cp)
 
 
 class Search:

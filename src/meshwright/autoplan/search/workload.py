@@ -56,7 +56,7 @@ class Workload:
         return self._cuts[ranks]
 
     def arranged(self, grid: Grid, plan: Plan) -> Arrangement:
-        graph = self.forward if len(grid.ranks) > grid.ways(AxisRole.ROWS) else None
+        graph = self.forward if len(grid.ranks) > grid.ways(AxisRole.BATCH) else None
         cuts = self.cuts(grid.ways(AxisRole.TENSOR))
         with shortened(self.model, self.stacks):
             return arrange(self.model, grid, plan, graph, self.example, cuts)

@@ -21,9 +21,12 @@ from meshwright.capture.ir import Builtin, Graph, Node, Value
 from meshwright.compiler.codegen.generate import generate
 from meshwright.compiler.codegen.lower import Lowering
 from meshwright.errors import MeshwrightError
+from meshwright.rules.attention import tiled_attention, tiled_attention_backward
 from meshwright.rules.call import hashable, map_leaves
+from meshwright.rules.masks import mask_spans
 
 _FEWEST_OPS = 4
+_READ_VALUES = (mask_spans, tiled_attention, tiled_attention_backward)
 _LAYER = re.compile(r"(^|.*?\.)\d+(?=\.|$)")
 _compiled: dict[Hashable, Callable[..., Any]] = {}
 
@@ -40,7 +43,8 @@ def check_compiler(device: torch.device) -> None:
 def _is_compute(node: Node) -> bool:
     if isinstance(node.op, Builtin):
         return node.op is Builtin.RESHARD
-    return bool(node.made) and not node.draws and node.op.namespace in ("aten", "meshwright")
+    is_known = node.op.namespace in ("aten", "meshwright") and node.op not in _READ_VALUES
+    return bool(node.made) and not node.draws and is_known
 
 
 def gather_compute(graph: Graph) -> list[list[Node]]:

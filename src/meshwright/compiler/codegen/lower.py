@@ -189,7 +189,7 @@ class Lowering:
 
 
 def _takes_any_strides(node: Node) -> bool:
-    is_known = node.name in _ANY_STRIDES or node.name.startswith("_scaled_dot_product")
+    is_known = node.name in _ANY_STRIDES or node.name.startswith(("_scaled_dot_product", "tiled_"))
     is_reshape = node.is_view and node.op is not aten.view.dtype
     return is_known or is_reshape or not node.operands or rule_for(node.op) is pointwise
 

@@ -22,9 +22,9 @@ def flops(node: Node) -> int:
         return 2 * node.made[0].numel * math.prod(shapes[1][1:])
     if name == "convolution_backward":
         return 2 * node.operands[0].numel * math.prod(shapes[2][1:]) * sum(node.args[-1][:2])
-    if name.startswith("_scaled_dot_product"):
-        first = int(name.endswith("backward"))
-        return (10 if first else 4) * math.prod(shapes[first]) * shapes[first + 1][-2]
+    if name.startswith(("_scaled_dot_product", "tiled_attention")):
+        first, share = int(name.endswith("backward")), 2 if name.startswith("tiled") else 1
+        return (10 if first else 4) // share * math.prod(shapes[first]) * shapes[first + 1][-2]
     return 0
 
 

@@ -10,11 +10,14 @@ import torch
 
 from meshwright.capture.ir import Graph, Node, Value
 from meshwright.compiler.setup import Setup
+from meshwright.rules.attention import tiled_attention, tiled_attention_backward
 
 aten = torch.ops.aten
 KEY_POSITION = {
     aten._scaled_dot_product_flash_attention_for_cpu.default: 1,
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default: 2,
+    tiled_attention: 1,
+    tiled_attention_backward: 2,
 }
 """The kernels that are known to take fewer key heads than query heads."""
 

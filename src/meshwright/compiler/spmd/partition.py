@@ -7,6 +7,7 @@ only for an output: a model that needs them joined earlier cannot be microbatche
 from __future__ import annotations
 
 from collections.abc import Sequence
+from collections.abc import Hashable
 from dataclasses import replace
 from itertools import pairwise
 
@@ -21,6 +22,7 @@ from meshwright.errors import InexactError
 from meshwright.layout.layout import Layout
 from meshwright.layout.placement import REPLICATE, SUM, Partial, Split
 from meshwright.layout.reshard import Move, ReshardStep, plan_reshard
+from meshwright.layout.roles import AxisRole, role_of
 from meshwright.layout.storage import update_layout
 from meshwright.tensor.whole import warn_gathered
 
@@ -67,6 +69,12 @@ def _dtype_of_terms(value: Value) -> torch.dtype | None:
         return None
     dtypes = set(map(_dtype_of_terms, node.operands))
     return dtypes.pop() if len(dtypes) == 1 else None
+def _gathers_sequence(value: Value, step: ReshardStep) -> bool:
+    """Backward gathers such a value again, or every layer would keep the whole sequence's keys."""
+    axis = step.source.grid.names[step.axis or 0]
+    return (
+        step.move is Move.ALL_GATHER and AxisRole.SEQUENCE in role_of(axis) and not value.is_weight
+    )
 
 
 class _Partition:
@@ -74,7 +82,7 @@ class _Partition:
         self.graph, self.setup = graph, setup
         self.batch_only = batch_only(graph)
         self.nodes: list[Node] = []
-        self.versions: dict[tuple[Value, Layout | torch.dtype, int | None], Value] = {}
+        self.versions: dict[tuple[Value, Layout | torch.dtype, Hashable], Value] = {}
         self.summed: dict[Value, Node] = {}
         """What exists only after the last microbatch, with the op that first mixed the rows."""
 
@@ -152,7 +160,7 @@ class _Partition:
         dtype, steps = value.dtype, self._steps(value.placed, target)
         value = self._converted(value, _summing_dtype(value, steps, sink), value.node or user)
         for step in steps:
-            key = (value, step.target, user.stage)
+            key = (value, step.target, (user.stage, _gathers_sequence(value, step) and user.role))
             if key not in self.versions:
                 may_join = sink not in (None, Sink.GRADIENT)
                 self.versions[key] = self._take(value, step, user, may_join)

@@ -13,6 +13,7 @@ import torch
 from meshwright.capture.inline import inline
 from meshwright.capture.ir import Graph, Node, Role, Sink, Source, Value
 from meshwright.compiler.setup import MICROBATCH_AXIS, Setup
+from meshwright.compiler.spmd.sequence import sequence_dims
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import Grid
 from meshwright.layout.placement import REPLICATE, Partial, Shard, Split
@@ -40,11 +41,14 @@ def usable(value: Value, layout: Layout) -> Layout:
 
 def propagate(graph: Graph, setup: Setup) -> None:
     grid = setup.grid
+    sequences = sequence_dims(graph) if grid.ways(AxisRole.SEQUENCE) > 1 else {}
     for key, value in graph.inputs.items():
         layout = setup.layouts.get(key) or Layout.replicated(grid, value.shape)
         layout = layout.reduced().moved(grid)
         if key[0] is Source.BATCH and key[1] in setup.rows and not setup.is_unrolled:
             layout = layout.cut_over(AxisRole.ROWS, Shard(0)).requesting(MICROBATCH_AXIS, Shard(0))
+        if key[0] is Source.BATCH and key[1] in sequences:
+            layout = layout.cut_along_sequence(sequences[key[1]])
         value.layout = layout
         value.is_weight = key[0] is Source.PARAMETER or key in setup.frozen_inputs
     early: dict[Value, set[str]] = {}

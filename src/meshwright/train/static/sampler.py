@@ -53,7 +53,8 @@ class Sampler:
         grid, plan = self.capturer.state.grid, self.capturer.state.plan
         rows = {pattern.dims[index][0][0] for index in row_tensors(self.request.batch)}
         parts, tp = grid.ways(AxisRole.ROWS) * plan.microbatches, grid.ways(AxisRole.TENSOR)
+        pieces = 2 * cp if (cp := grid.ways(AxisRole.SEQUENCE)) > 1 else 1
         return [
-            tuple(parts if symbol in rows else other for symbol in range(pattern.symbols))
+            tuple(parts if symbol in rows else pieces * other for symbol in range(pattern.symbols))
             for other in dict.fromkeys([tp] if plan.sequence else [1, tp])
         ]
