@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections import Counter
+from functools import reduce
 from typing import Any
 
 import torch
@@ -28,9 +29,19 @@ _made: Counter[Any] = Counter()
 """How many gatherers a mesh has had, or how many copies a gatherer."""
 
 
-def _gather_step(parameter: Any) -> ReshardStep:
+def _gather_steps(parameter: Any) -> tuple[ReshardStep, ...]:
+    """One for each axis that it is stored over."""
     layout = parameter._spec.layout
-    return plan_reshard(layout, compute_layout(layout))[0]
+    return plan_reshard(layout, compute_layout(layout))
+
+
+def _gather_step(parameter: Any) -> ReshardStep:
+    return _gather_steps(parameter)[-1]
+
+
+def _kind(parameter: Any) -> Any:
+    axes = [step.axis for step in _gather_steps(parameter)]
+    return parameter._spec.layout.grid, parameter.dtype, *axes
 
 
 def _gathered_bytes(parameter: Any) -> int:
@@ -66,12 +77,10 @@ class Gatherer:
         distinct = {p._memory: p for p in parameters}.values()  # some share their memory
         cut = [p for p in distinct if p._spec.layout is not compute_layout(p._spec.layout)]
         limit = min(BUCKET_BYTES, sum(map(_gathered_bytes, cut)) // _FEWEST_BUCKETS)
-        self.buckets = fill_buckets(
-            cut, size=_gathered_bytes, key=lambda p: (p._spec.layout.grid, p.dtype), limit=limit
-        )
+        self.buckets = fill_buckets(cut, size=_gathered_bytes, key=_kind, limit=limit)
         self.started: dict[int, Finish] = {}
         self.ready: dict[int, list[ShardedTensor]] = {}
-        self.movers: dict[Any, Mover] = {}
+        self.movers: dict[Any, list[Mover]] = {}
         for index, members in enumerate(self.buckets):
             for position, parameter in enumerate(members):
                 watcher, memory = _ZeroWatcher(self, index, position), parameter._memory
@@ -117,8 +126,11 @@ class Gatherer:
         members = self.buckets[index]
         key = (index, self.dtype_of(index), members[0].device)
         if key not in self.movers:
-            self.movers[key] = Mover([_gather_step(m) for m in members], world.rank(), *key[1:])
-        return self.movers[key].start([member._local for member in members])
+            steps = zip(*map(_gather_steps, members), strict=True)
+            self.movers[key] = [Mover(each, world.rank(), *key[1:]) for each in steps]
+        first, *later = self.movers[key]
+        finish = first.start([member._local for member in members])
+        return lambda: reduce(lambda shards, mover: mover.start(shards)(), later, finish())
 
     def release(self, keep: tuple[int, ...] = ()) -> None:
         for index in [index for index in self.started if index not in keep]:
