@@ -35,7 +35,23 @@ def test_rewrite_masks():
         mask = documents[:, None] == documents
         return F.scaled_dot_product_attention(heads, heads, heads, mask).sum()
 
-    assert_expected_inline(after("rewrite_masks", layers(), loss_fn=loss), """""")
+    assert_expected_inline(after("rewrite_masks", layers(), loss_fn=loss), """\
+- F  %6 = eq(%5, %4)
+- F  %9 = where(%6, %8, %7)
+- F  %10, %11 = flash_attention_for_cpu(%3, %3, %3, %9)
++ F  %26 = arange()
++ F  %27 = view(%26)
++ F  %28 = arange()
++ F  %29 = view(%28)
++ F  %30 = view(%5)
++ F  %31 = view(%4)
++ F  %32 = view(%8)
++ F  %33 = view(%7)
++ F  %34 = mask_spans(%27, %29, %30, %31, %32, %33)
++ F  %10, %35 = tiled_attention(%3, %3, %3, %34, %27, %29, %30, %31, %32, %33)
+- B  %15, %16, %17 = flash_attention_for_cpu_backward(%14, %3, %3, %3, %10, %11, %9)
++ B  %15, %16, %17 = tiled_attention_backward(%14, %3, %3, %3, %10, %35, %34, %27, %29, %30, %31, %32, %33)
+""")
 
 
 def test_assign_stages():

@@ -37,7 +37,8 @@ def test_a_single_label_on_a_shards_first_token(mode):
 @pytest.mark.parametrize("mode", ["static", "loop"])
 @pytest.mark.parametrize("name", ["gpt2", "bert", "t5", "vit", "whisper"])
 def test_other_kinds_of_attention(name, mode):
-    check_zoo(name, {"cp": 2}, mode=mode, batches=[zoo.batch(name)])
+    changes = {"encoder_layerdrop": 0.0, "decoder_layerdrop": 0.0} if name == "whisper" else {}
+    check_zoo(name, {"cp": 2}, None, mode, [zoo.batch(name)], **changes)
 
 
 @pytest.mark.parametrize("mode", ["static", "loop"])
