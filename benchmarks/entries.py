@@ -50,6 +50,7 @@ def data_parallel(workload):
 
 ENTRIES = {
     "floor": Entry("floor", peers.floor),
+    "alone": Entry("one rank alone", peers.alone),
     "ddp": Entry("DDP", peers.ddp),
     "ddp-compile": Entry("DDP + torch.compile", partial(peers.ddp, compiled=True)),
     "fsdp2": Entry("FSDP2", peers.fsdp2),
@@ -61,6 +62,7 @@ ENTRIES = {
     "mw-dp-compile": Entry("dp, compiled", partial(static, axis="dp", compile=True), "ddp-compile"),
     "mw-zero3": Entry("ZeRO-3, static", partial(static, axis="dp", zero=3), "fsdp2"),
     "mw-tp": Entry("tp, static", partial(static, axis="tp"), "torch-tp"),
+    "mw-cp": Entry("cp, static", partial(static, axis="cp"), "alone"),
     "mw-tp-eager": Entry("tp, eager", partial(eager, axis="tp"), "torch-tp"),
     "mw-pp": Entry("pp, static", partial(static, axis="pp"), "torch-pp"),
     "mw-pp-v": Entry(

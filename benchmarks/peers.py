@@ -59,18 +59,26 @@ def _own_rows(batch):
     return {k: v.chunk(dist.get_world_size())[dist.get_rank()] for k, v in batch.items()}
 
 
-def own_rows_step(model, optimizer, autocast=nullcontext):
+def own_rows_step(model, optimizer, autocast=nullcontext, rows=_own_rows):
     """The usual data-parallel loop. Equal rows on all ranks make the mean of means exact."""
 
     def step(batch):
         with autocast():
-            loss = model(**_own_rows(batch)).loss
+            loss = model(**rows(batch)).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         return loss.detach()
 
     return step
+
+
+def alone(workload):
+    """Plain PyTorch on the first rank, with the whole batch. The others wait."""
+    if dist.get_rank():
+        return lambda batch: None
+    model = workload.model()
+    return own_rows_step(model, adamw(model.parameters()), workload.autocast, rows=dict)
 
 
 def ddp(workload, compiled=False):

@@ -34,12 +34,17 @@ from meshwright.comm import world
 from peers import UnsupportedError
 from workloads import WORKLOADS
 
-ROUNDS = {"small": 60, "medium": 15, "smollm2": 7}
-DEFAULT_WORKLOADS = {"cpu": ["small", "medium"], "cuda": ["medium", "smollm2"]}
+ROUNDS = {"small": 60, "medium": 15, "vocabulary": 7, "long": 7, "packed": 7, "smollm2": 7}
+DEFAULT_WORKLOADS = {
+    "cpu": ["small", "medium", "vocabulary", "long", "packed"],
+    "cuda": ["medium", "smollm2"],
+}
 # All entries are alive at once, and all of them at this size would take over 40 GB.
 DEFAULT_ENTRIES = {"smollm2": ["floor", "ddp", "fsdp2", "torch-tp", "mw-dp", "mw-zero3", "mw-tp"]}
+DEFAULT_ENTRIES |= {"long": ["alone", "torch-tp", "mw-tp", "mw-cp"], "packed": ["ddp", "mw-dp"]}
+DEFAULT_ENTRIES |= {"vocabulary": ["floor", "ddp", "mw-dp", "mw-tp"]}
 # DeepSpeed patches PyTorch for the whole process, so it races only when it is named.
-USUAL_ENTRIES = [name for name in ENTRIES if not name.startswith("deepspeed")]
+USUAL_ENTRIES = [name for name in ENTRIES if not name.startswith(("deepspeed", "alone", "mw-cp"))]
 ON_ONE_RANK = ["floor", "ddp", "ddp-compile", "mw-dp", "mw-dp-compile"]
 
 

@@ -1,5 +1,6 @@
 """The models, batches and optimizer that every entry of a benchmark shares."""
 
+import random
 from dataclasses import dataclass, replace
 
 import torch
@@ -23,6 +24,8 @@ class Workload:
     kv_heads: int = 4
     mlp: int | None = None
     tied: bool = False
+    documents: tuple[int, ...] = ()
+    """The lengths that are packed into each row, in an order that changes."""
     device: str = "cpu"
     """On "cuda", every entry computes in bf16 over fp32 weights."""
 
@@ -53,12 +56,22 @@ class Workload:
         """Four batches in turn: the loss then falls, so that a wrong update shows in it."""
         generator = torch.Generator().manual_seed(step % 4)
         ids = torch.randint(self.vocabulary, (self.rows, self.length), generator=generator)
-        return {"input_ids": ids.to(self.device), "labels": ids.to(self.device, copy=True)}
+        batch = {"input_ids": ids, "labels": ids}
+        if self.documents:
+            orders = [random.Random(f"{step % 4} {row}") for row in range(self.rows)]
+            rows = [order.sample(self.documents, len(self.documents)) for order in orders]
+            batch["position_ids"] = torch.stack([torch.cat([*map(torch.arange, r)]) for r in rows])
+        return {name: tensor.to(self.device, copy=True) for name, tensor in batch.items()}
 
 
 WORKLOADS = {
     "small": Workload(hidden=128, layers=4, vocabulary=2048, rows=8, length=64),
     "medium": Workload(hidden=512, layers=8, vocabulary=8192, rows=4, length=128),
+    "vocabulary": Workload(hidden=128, layers=2, vocabulary=32768, rows=8, length=512),
+    "long": Workload(hidden=256, layers=2, vocabulary=2048, rows=1, length=4096),
+    "packed": Workload(
+        256, 2, 2048, rows=2, length=4096, documents=(1196, 900, 700, 580, 460, 260)
+    ),
     # The shape of SmolLM2-135M.
     "smollm2": Workload(
         576, 30, 49152, rows=4, length=128, heads=9, kv_heads=3, mlp=1536, tied=True

@@ -35,7 +35,9 @@ def test_rewrite_masks():
         mask = documents[:, None] == documents
         return F.scaled_dot_product_attention(heads, heads, heads, mask).sum()
 
-    assert_expected_inline(after("rewrite_masks", layers(), loss_fn=loss), """\
+    assert_expected_inline(
+        after("rewrite_masks", layers(), loss_fn=loss),
+        """\
 - F  %6 = eq(%5, %4)
 - F  %9 = where(%6, %8, %7)
 - F  %10, %11 = flash_attention_for_cpu(%3, %3, %3, %9)
@@ -51,7 +53,8 @@ def test_rewrite_masks():
 + F  %10, %35 = tiled_attention(%3, %3, %3, %34, %27, %29, %30, %31, %32, %33)
 - B  %15, %16, %17 = flash_attention_for_cpu_backward(%14, %3, %3, %3, %10, %11, %9)
 + B  %15, %16, %17 = tiled_attention_backward(%14, %3, %3, %3, %10, %35, %34, %27, %29, %30, %31, %32, %33)
-""")
+""",
+    )
 
 
 def test_assign_stages():

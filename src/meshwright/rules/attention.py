@@ -107,7 +107,9 @@ def attention(call: OpCall) -> Signature | None:
     ]
     sequence = Digit("query", 1, query.shape[2]) if is_by_query else None
     leader = dropout_leader(call)
-    return Signature(operands, results, local=local, private=private, sequence=sequence, leader=leader)
+    return Signature(
+        operands, results, local=local, private=private, sequence=sequence, leader=leader
+    )
 
 
 def dropout_leader(call: OpCall) -> int | None:

@@ -6,8 +6,7 @@ only for an output: a model that needs them joined earlier cannot be microbatche
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
@@ -69,6 +68,8 @@ def _dtype_of_terms(value: Value) -> torch.dtype | None:
         return None
     dtypes = set(map(_dtype_of_terms, node.operands))
     return dtypes.pop() if len(dtypes) == 1 else None
+
+
 def _gathers_sequence(value: Value, step: ReshardStep) -> bool:
     """Backward gathers such a value again, or every layer would keep the whole sequence's keys."""
     axis = step.source.grid.names[step.axis or 0]
