@@ -15,8 +15,10 @@ from torch import nn
 import meshwright as mw
 import zoo
 from meshwright.capture.state import guards
+from meshwright.comm import world
 from meshwright.train.static import capturer, programs
 from oracle import Setting, check_script, sgd, short_id, whole
+from ranks import run_ranks
 
 BATCHES = list(torch.randn(7, 5, 4, generator=torch.Generator().manual_seed(0)))
 LAYOUTS = [
@@ -335,3 +337,32 @@ def adapted_experts(setting):
 @pytest.mark.parametrize("axes", [{"dp": 2}, {"tp": 2}], ids=short_id)
 def test_lora_on_experts(axes):
     check_script(adapted_experts, axes, mode="static")
+
+
+def writing_to_the_batch(setting):
+    model, x = mlp(), BATCHES[0].clone()
+    model[0].register_forward_pre_hook(lambda _, args: args[0].mul_(0.5))
+    return trained(setting, model, squared, batches=[x] * 3), x
+
+
+@pytest.mark.parametrize("mode", ["static", "eager", "loop"])
+def test_a_write_to_the_batch_reaches_the_caller(mode):
+    check_script(writing_to_the_batch, {"dp": 2}, mode=mode)
+
+
+@pytest.mark.parametrize("mode", ["static", "eager"])
+def test_a_write_to_one_of_two_names_for_a_tensor_is_refused(mode):
+    loss_fn = lambda model, batch: squared(model, batch[0].mul_(2) + batch[1])
+    with pytest.raises(mw.MeshwrightError, match="clone it first"):
+        trained(Setting({"dp": 1}, mode=mode), mlp(), loss_fn, batches=[[torch.ones(5, 4)] * 2])
+
+
+def weighted_apart():
+    weights = torch.full((3,), 1.0 + world.rank())
+    loss_fn = lambda model, x: (model(x) * weights).sum()
+    with pytest.raises(mw.MeshwrightError, match="from outside the model that has other values"):
+        trained(Setting({"dp": 2}, mode="static"), mlp(), loss_fn)
+
+
+def test_a_tensor_from_outside_that_differs_between_ranks_is_refused():
+    run_ranks(2, weighted_apart)

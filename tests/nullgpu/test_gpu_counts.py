@@ -8,7 +8,6 @@ from gpu_jobs import EXPERT_WIDTH, Job, measure, most
 SMALL = {"num_hidden_layers": 1, "vocab_size": 101}
 ZERO_3 = Job(mesh={"dp": 2}, plan={"zero": 3})
 NATIVE_GPT2 = Job(model="gpt2", plan={"random": "native"})
-needs_mask_recipes = pytest.mark.xfail(reason="masks are still made in full", strict=True)
 
 
 def attention_masks(job):
@@ -16,17 +15,28 @@ def attention_masks(job):
     return [shape for op in calls for name, shape in op["tensors"].items() if "bias" in name]
 
 
-@needs_mask_recipes
 def test_causal_attention_takes_no_mask():
     assert measure(Job())[0].step.attention in ({"flash"}, {"cudnn"})
     assert not [shape for shape in attention_masks(Job()) if len(shape) > 2]
 
 
-@needs_mask_recipes
 def test_ten_padded_lengths_take_at_most_three_compilations():
     lengths = (37, 64, 51, 90, 43, 77, 128, 59, 101, 83)
     (rank,) = measure(Job(config=SMALL, padded_lengths=lengths, cudnn=False))
     assert sum(bool(rank.log.part(f"length {n}").of("capture")) for n in lengths) <= 3
+
+
+@pytest.mark.parametrize("cudnn", [True, False])
+def test_the_sequence_is_cut_with_flash_attention_and_no_mask(cudnn):
+    job = Job(mesh={"cp": 2}, config=SMALL, rows=1, cudnn=cudnn)
+    assert measure(job)[0].step.attention == {"flash"}
+    assert not attention_masks(job) and most(job, "syncs") <= 1
+
+
+def test_eager_mode_cuts_attention_by_heads_in_place_of_the_sequence():
+    (rank, _) = measure(Job("eager", {"cp": 2}, config=SMALL, rows=1))
+    queries = [op["tensors"]["query"] for op in rank.ops if "query" in op["tensors"]]
+    assert queries == [["bfloat16", 1, 4, 512, 64]] * 2
 
 
 def test_a_step_on_one_gpu_never_waits_for_it():

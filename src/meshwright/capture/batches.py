@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from meshwright._torch import storage_identity
 from meshwright.errors import MeshwrightError
 from meshwright.plan.parallelized import autocast
 from meshwright.plan.plan import Plan
@@ -25,6 +26,20 @@ def batch_size(batch: Any) -> int | None:
 def row_tensors(batch: Any) -> frozenset[int]:
     size, tensors = batch_size(batch), tensors_of(batch)
     return frozenset(i for i, tensor in enumerate(tensors) if size and tensor.shape[:1] == (size,))
+
+
+def write_back(batch: Any, index: int, values: Tensor) -> None:
+    """Hand on to the caller's batch what a step has written to its own copy."""
+    tensors = tensors_of(batch)
+    memories = [storage_identity(getattr(tensor, "_local", tensor)) for tensor in tensors]
+    target = tensors[index]
+    if memories.count(memories[index]) > 1 and not torch.equal(target, values.to(target.device)):
+        raise MeshwrightError(
+            "the step writes to a tensor of the batch whose memory another one shares, as labels "
+            "that are the inputs do: clone it first"
+        )
+    with torch.no_grad():
+        target.copy_(values)
 
 
 def call_model(model: nn.Module, batch: Any) -> Any:

@@ -14,7 +14,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from meshwright import _torch
 from meshwright.capture.failures import PLAN_BY_HAND, RUN_EAGERLY, explained, stops_capture
 from meshwright.capture.ir import Graph, ModuleCall, Node, Role, Source, Value
-from meshwright.capture.outputs import Key, collect_kept, collect_outputs, empty_out
+from meshwright.capture.outputs import (
+    Key,
+    collect_batch_writes,
+    collect_kept,
+    collect_outputs,
+    empty_out,
+)
 from meshwright.capture.recorder import CAPTURE_SEED, Recorder, active_recorder, noticing_reads
 from meshwright.capture.sizes import Domain
 from meshwright.capture.state.effects import Effects
@@ -128,6 +134,7 @@ def _capture(
                 else:
                     result = _weighted(recorder, call, replacing_tensors(batch, given), parts)
             collect_outputs(recorder, journal, tensors, stand_ins, result)
+            collect_batch_writes(recorder, given if purpose is not Purpose.PLAN else [])
             return map_nested(result, _placeholder)
 
     with explained(PLAN_BY_HAND if real else RUN_EAGERLY), contextlib.ExitStack() as unless_kept:

@@ -59,6 +59,8 @@ class Sink(Enum):
     GRADIENT = "gradient"
     BUFFER = "buffer"
     """The new value of a buffer, by name, or of an external tensor, by number."""
+    BATCH = "batch"
+    """The new value of a tensor of the batch that the step has written to."""
     KEPT = "kept"
     """A tensor that the model's Python keeps, made whole on every rank."""
 

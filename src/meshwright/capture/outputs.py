@@ -50,6 +50,15 @@ def collect_outputs(
         raise CaptureError("it draws from a generator, and then sets or reads its state")
 
 
+def collect_batch_writes(recorder: Recorder, batch: list[Tensor]) -> None:
+    for index, tensor in enumerate(batch):
+        before, after = recorder.graph.inputs[Source.BATCH, index], recorder.value_of(tensor)
+        if after.shape != before.shape:
+            raise CaptureError("it changes the shape of a tensor of the batch in place")
+        if after is not before:
+            recorder.graph.outputs[Sink.BATCH, index] = after
+
+
 def _check_write(recorder: Recorder, journal: Journal, given: Tensors, key: Any) -> None:
     """The program writes a tensor's new values when it ends, so nothing may see them sooner."""
     (source, name), tensor = key, given[key]

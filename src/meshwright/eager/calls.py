@@ -27,6 +27,7 @@ from meshwright.eager.hooks import (
     split_batch,
     takes_local_inputs,
     warn_if_idle,
+    writing_back,
 )
 from meshwright.eager.lockstep import Lockstep
 from meshwright.eager.loss_scaling import LoopScaling, ScaledCall
@@ -135,6 +136,7 @@ class CallHooks:
         if _torch.in_function_transform():  # its tensors cannot be split, and stay whole
             return None
         inputs = split_batch((args, kwargs), state)
+        stack.enter_context(writing_back((args, kwargs), inputs))
         if in_loop and state.loss_scale and torch.is_grad_enabled():
             call.scaled = self.scaling.begin(module)
         if is_first_run:

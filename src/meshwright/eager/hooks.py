@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.backends import cudnn, mkldnn
 
-from meshwright.capture.batches import batch_size, row_tensors
+from meshwright.capture.batches import batch_size, row_tensors, write_back
 from meshwright.errors import MeshwrightError
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import Grid
@@ -22,7 +22,7 @@ from meshwright.plan.parallelized import Parallel
 from meshwright.plan.plan import Plan
 from meshwright.plan.styles import Rowwise, SplitPoint
 from meshwright.tensor.nested import map_tensors, replacing_tensors, tensors_of
-from meshwright.tensor.sharded import ShardedTensor, layout_of, relayout
+from meshwright.tensor.sharded import ShardedTensor, layout_of, plain, relayout
 from meshwright.tensor.whole import depth_of_user_code
 
 in_train_step = ContextVar("in_train_step", default=False)
@@ -61,6 +61,18 @@ def split_batch(batch: Any, state: Parallel) -> Any:
             tensor, layout.cut_along_sequence(along or 0) if is_sequence else layout
         )
     return replacing_tensors(batch, tensors)
+
+
+@contextlib.contextmanager
+def writing_back(batch: Any, split: Any) -> Iterator[None]:
+    """`split` is a copy of `batch`, and forward may write to it."""
+    pairs = enumerate(zip(tensors_of(batch), tensors_of(split), strict=True))
+    copies: list[Any] = [(at, copy) for at, (own, copy) in pairs if copy is not own]
+    copies = [(at, copy) for at, copy in copies if isinstance(copy, ShardedTensor)]
+    yield
+    for index, copy in copies:
+        if copy._memory.writes and not copy.requires_grad:
+            write_back(batch, index, plain(copy))
 
 
 def warn_if_idle(batch: Any, state: Parallel) -> None:

@@ -22,6 +22,7 @@ from meshwright.eager.hooks import (
     split_batch,
     takes_local_inputs,
     warn_if_idle,
+    writing_back,
 )
 from meshwright.eager.styles import join_batch_chunks
 from meshwright.errors import MeshwrightError
@@ -142,12 +143,12 @@ class TrainStep:
 
     def _run_eagerly(self, task: Task, function: Any, batch: Any) -> Any:
         model, state, trains = self._model, self._state, task is Task.TRAIN
-        batch = split_batch(batch, state)
+        given, batch = batch, split_batch(batch, state)
         if trains:
             self._update.begin()
         with torch.set_grad_enabled(trains):
             kind = task, self._number, model.training
-            with state.hooks.lockstep.forward(kind, batch) as outputs:
+            with writing_back(given, batch), state.hooks.lockstep.forward(kind, batch) as outputs:
                 result = function(model, batch)
                 result = result if task is Task.PREDICT else plain_scalar(result, state.grid)
                 outputs.append(result)

@@ -14,6 +14,7 @@ from meshwright.capture.batches import batch_size, row_tensors
 from meshwright.capture.capture import Captured, Part, capture
 from meshwright.capture.failures import RUN_EAGERLY
 from meshwright.capture.garbage import collecting_once
+from meshwright.capture.ir import Graph
 from meshwright.capture.state.stand_ins import Purpose
 from meshwright.eager.hooks import check_buffers_filled
 from meshwright.eager.parameters import outside_parameters
@@ -42,6 +43,8 @@ class Capturer:
     optimizer: Any
     loss_fn: Any
     unfused: set[Task] = field(default_factory=set)
+    pads_attention: bool = False
+    """Whether it has met the kernel that pads its operands, to sizes that are no polynomials."""
 
     @collecting_once()
     def record(
@@ -69,6 +72,7 @@ class Capturer:
         for name, parameter in parameters.items():
             if not isinstance(parameter, ShardedTensor):
                 raise MeshwrightError(f"{name} is computed from other tensors: {RUN_EAGERLY}")
+        is_unfused = request.task in self.unfused
         captured = capture(
             model,
             request.function,
@@ -79,14 +83,19 @@ class Capturer:
             parameters=parameters,
             backward=request.trains,
             scale=state.loss_scale.scale if state.loss_scale else None,
-            unfused=request.task in self.unfused,
+            unfused=is_unfused or (self.pads_attention and "domain" in options),
             **options,
         )
-        if captured.is_unfused:
+        self.pads_attention |= has_padded_attention(captured.graph)
+        if captured.is_unfused and "domain" not in options:
             if not self.unfused:
                 warnings.warn(_UNFUSED, stacklevel=depth_of_user_code())
             self.unfused.add(request.task)
         return captured
+
+
+def has_padded_attention(graph: Graph) -> bool:
+    return any("efficient_attention" in node.name for node in graph.nodes)
 
 
 def _rows(start: int, size: int, total: int, batch: Any) -> tuple[Any, float]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from meshwright import _torch
+from meshwright.capture.batches import write_back
 from meshwright.capture.capture import Captured
 from meshwright.capture.ir import Sink, Source
 from meshwright.capture.outline import Outline, outline_of
@@ -20,6 +21,7 @@ from meshwright.capture.state.guards import Rebound
 from meshwright.capture.state.places import CUT_OFF, Line
 from meshwright.eager.agreement import checksum
 from meshwright.tensor.nested import replacing_tensors, tensors_of
+from meshwright.tensor.sharded import ShardedTensor
 from meshwright.train.static.program import Program
 
 
@@ -56,9 +58,9 @@ class Recording:
     uses: int = 0
 
     def __post_init__(self) -> None:
-        constants = [self.tensors[Source.EXTERNAL, index] for index in self.constants]
-        constants += [t for t in self.tensors.values() if type(t) is torch.nn.Parameter]
-        values = repr([self.outline.numbers, [checksum(t, t.is_cuda) for t in constants]])
+        externals = [t for (source, _), t in self.tensors.items() if source is Source.EXTERNAL]
+        sums = [checksum(t, True) for t in externals if not isinstance(t, ShardedTensor)]
+        values = repr([self.outline.numbers, sums])
         self.digest = zlib.crc32(values.encode(), zlib.crc32(self.outline.text.encode()))
 
     @staticmethod
@@ -113,6 +115,9 @@ class StepCall:
         """`function` is the program, generated with other instructions."""
         recording = self.recording
         outputs = self.program(self.inputs(), function)
+        for (sink, index), values in outputs.items():
+            if sink is Sink.BATCH:
+                write_back(self.batch, index, values)
         with torch.no_grad():
             kept = [outputs[key].clone() for key in recording.kept]
         for tensor, tie in zip(kept, recording.ties, strict=True):

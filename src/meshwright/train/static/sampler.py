@@ -15,7 +15,7 @@ from meshwright.capture.state.stand_ins import Purpose
 from meshwright.compiler.dynamic_shapes.interpolate import UnlikeError
 from meshwright.layout.roles import AxisRole
 from meshwright.tensor.nested import replacing_tensors, tensors_of
-from meshwright.train.static.capturer import Capturer
+from meshwright.train.static.capturer import Capturer, has_padded_attention
 from meshwright.train.static.programs import Programs
 from meshwright.train.static.recording import Compiled, Recording
 from meshwright.train.static.request import StepRequest
@@ -45,6 +45,8 @@ class Sampler:
         if recording.effects.volatile:
             raise UnlikeError
         program = self.programs.build(recording, blank, request.trains, is_sample=True)
+        if has_padded_attention(program.graph):  # the trace was made without it
+            raise UnlikeError
         recording.compiled = Compiled(program)
         return recording
 
