@@ -360,7 +360,7 @@ def test_a_write_to_one_of_two_names_for_a_tensor_is_refused(mode):
 def weighted_apart():
     weights = torch.full((3,), 1.0 + world.rank())
     loss_fn = lambda model, x: (model(x) * weights).sum()
-    with pytest.raises(mw.MeshwrightError, match="from outside the model that has other values"):
+    with pytest.raises(mw.MeshwrightError, match="with other values from outside the model"):
         trained(Setting({"dp": 2}, mode="static"), mlp(), loss_fn)
 
 

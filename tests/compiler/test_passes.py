@@ -31,28 +31,24 @@ def test_every_pass_has_a_test():
 
 def test_rewrite_masks():
     def loss(model, x):
-        heads, documents = model(x)[None, None], x[:, 0]
-        mask = documents[:, None] == documents
+        heads, mask = model(x)[None, None], x[:, :1] + x[:, 1]
         return F.scaled_dot_product_attention(heads, heads, heads, mask).sum()
 
     assert_expected_inline(
         after("rewrite_masks", layers(), loss_fn=loss),
         """\
-- F  %6 = eq(%5, %4)
-- F  %9 = where(%6, %8, %7)
-- F  %10, %11 = flash_attention_for_cpu(%3, %3, %3, %9)
-+ F  %26 = arange()
-+ F  %27 = view(%26)
-+ F  %28 = arange()
-+ F  %29 = view(%28)
-+ F  %30 = view(%5)
-+ F  %31 = view(%4)
-+ F  %32 = view(%8)
-+ F  %33 = view(%7)
-+ F  %34 = mask_spans(%27, %29, %30, %31, %32, %33)
-+ F  %10, %35 = tiled_attention(%3, %3, %3, %34, %27, %29, %30, %31, %32, %33)
-- B  %15, %16, %17 = flash_attention_for_cpu_backward(%14, %3, %3, %3, %10, %11, %9)
-+ B  %15, %16, %17 = tiled_attention_backward(%14, %3, %3, %3, %10, %35, %34, %27, %29, %30, %31, %32, %33)
+- F  %6 = add(%4, %5)
+- F  %7, %8 = flash_attention_for_cpu(%3, %3, %3, %6)
++ F  %23 = arange()
++ F  %24 = view(%23)
++ F  %25 = arange()
++ F  %26 = view(%25)
++ F  %27 = view(%4)
++ F  %28 = view(%5)
++ F  %29 = mask_spans(%24, %26, %27, %28)
++ F  %7, %30 = tiled_attention(%3, %3, %3, %29, %24, %26, %27, %28)
+- B  %12, %13, %14 = flash_attention_for_cpu_backward(%11, %3, %3, %3, %7, %8, %6)
++ B  %12, %13, %14 = tiled_attention_backward(%11, %3, %3, %3, %7, %30, %29, %24, %26, %27, %28)
 """,
     )
 

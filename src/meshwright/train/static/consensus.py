@@ -115,6 +115,7 @@ def _adopted(
         outline=Outline(*first["outline"], []),  # type: ignore[call-arg]
         tensors=tensors,
         constants=constants,
+        compared=[index for index, label in first["labels"] if keys[label][1] in own.compared],
         returned=[(Sink.RESULT, first["returned"][path]) for path in paths],
         kept=[_counterpart(each, kept, first["kept"]) for each in kept],
         own=own.own or own,

@@ -13,7 +13,7 @@ from torch import Tensor
 from meshwright import _torch
 from meshwright.capture.batches import write_back
 from meshwright.capture.capture import Captured
-from meshwright.capture.ir import Sink, Source
+from meshwright.capture.ir import Graph, Sink, Source
 from meshwright.capture.outline import Outline, outline_of
 from meshwright.capture.outputs import Key
 from meshwright.capture.state.effects import Effects
@@ -41,6 +41,8 @@ class Recording:
     outline: Outline
     tensors: dict[tuple[Source, Any], Tensor]
     constants: list[int]
+    compared: list[int]
+    """The externals that the results depend on, whose values all ranks must share."""
     results: Any
     returned: list[Key]
     kept: list[Key]
@@ -58,17 +60,23 @@ class Recording:
     uses: int = 0
 
     def __post_init__(self) -> None:
-        externals = [t for (source, _), t in self.tensors.items() if source is Source.EXTERNAL]
+        externals = [self.tensors[Source.EXTERNAL, index] for index in self.compared]
         sums = [checksum(t, True) for t in externals if not isinstance(t, ShardedTensor)]
         values = repr([self.outline.numbers, sums])
         self.digest = zlib.crc32(values.encode(), zlib.crc32(self.outline.text.encode()))
 
     @staticmethod
     def of(captured: Captured, microbatches: int, is_in_parts: bool) -> Recording:
+        graph, sinks = captured.graph, (Sink.RESULT, Sink.GRADIENT)
+        decisive = Graph(nodes=graph.nodes)
+        decisive.outputs = {key: value for key, value in graph.outputs.items() if key[0] in sinks}
+        decisive.prune(effects=False)
+        used, externals = decisive.users(), graph.sources(Source.EXTERNAL)
         return Recording(
-            outline_of(captured.graph),
+            outline_of(graph),
             captured.tensors,
             captured.constants,
+            [at for at, value in externals.items() if value in used or at in captured.constants],
             captured.results,
             [(Sink.RESULT, index) for index, _ in enumerate(tensors_of(captured.results))],
             [key for key, _ in captured.kept],

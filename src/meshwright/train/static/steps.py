@@ -175,17 +175,15 @@ class StaticSteps:
     def _audited(self, request: StepRequest, expected: StepCall) -> StepCall:
         call = self._record(request)
         assert call is not None
-        new = call.recording
-        self._remember(request, new, replaces=expected.recording)
-        new.uses = expected.recording.uses
-        if (line := audit.first_difference(expected, new, self.state.device)) is None:
+        self._remember(request, old := expected.recording, replaces=call.recording)
+        if (line := audit.first_difference(expected, call.recording, self.state.device)) is None:
             return call
         call.cancel()
         self.untrusted = Reason("its changes cannot be seen", line)
         raise CaptureError(
             "the step computes something else than when it was captured, though nothing that it "
             f"was seen to read has changed{_shown(self.untrusted.line)}\nSteps since its use "
-            f"{audit.last_passed(new.uses)} may have used an old "
+            f"{audit.last_passed(old.uses)} may have used an old "
             f"value. Pass that value in the batch. {RUN_EAGERLY}"
         )
 
