@@ -6,7 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from meshwright.rules.attention import tiled_attention, tiled_attention_backward
 from meshwright.rules.call import map_leaves
+from meshwright.rules.masks import Term, mask_spans, write_recipe
 from meshwright.rules.table import rule_for
 
 aten = torch.ops.aten
@@ -136,6 +138,15 @@ def attention():
         yield F.scaled_dot_product_attention(*inputs, mask and c(*mask), enable_gqa=True)
     yield F.scaled_dot_product_attention(*[x(1, 2, 4, 8) for _ in "qkv"], is_causal=True)
     yield F.scaled_dot_product_attention(*[x(4, 2, 4, 8) for _ in "qkv"], c(4, 4))
+    query, key, value = c(3, 4, 5, 8), c(3, 2, 5, 8), c(3, 2, 5, 8)
+    leaves = [torch.arange(5).view(1, 1, 5, 1), torch.arange(5).view(1, 1, 1, 5), c(3, 4, 1, 5)]
+    hiding = aten.masked_fill.Scalar, (Term(2), Term(3), -torch.inf), {}
+    recipe = write_recipe([(aten.lt.Tensor, (Term(0), Term(1)), {}), hiding])
+    yield mask_spans, leaves, recipe
+    for mask in [(mask_spans(leaves, recipe), leaves, recipe, None), (None, [], "", None)]:
+        yield tiled_attention, query, key, value, *mask
+        saved = tiled_attention(query, key, value, *mask)
+        yield tiled_attention_backward, c(3, 4, 5, 8), query, key, value, *saved, *mask
 
 
 def normalization():
@@ -154,6 +165,7 @@ def normalization():
 def convolution():
     yield from (F.conv2d(x(3, 4, 5, 5), x(5, 4, 3, 3), x(5), 2), F.conv1d(x(3, 4, 5), x(5, 4, 2)))
     yield F.conv1d(x(3, 4, 5), x(6, 2, 2), x(6), groups=2)
+    yield F.conv_transpose1d(x(3, 6, 5), x(6, 2, 2), x(6), groups=3)
     yield F.conv_transpose1d(x(3, 4, 5), x(4, 5, 2), x(5), 2)
     yield F.conv1d(c(3, 4, 5), x(5, 4, 2), x(5))
     for n in (2, 3):

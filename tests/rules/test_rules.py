@@ -15,6 +15,7 @@ from meshwright.rules.table import TAGGED_POINTWISE, _rules, rewrite_for, rule_f
 pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 
 GRIDS = [grid_of(tp=2), grid_of(tp=3), grid_of(dp=2, tp=2), grid_of(a=3, tp=2)]
+GRIDS += [grid_of(dp=2, cp=2)]
 CUDA_ONLY = ("flash_attention", "efficient_attention", "cudnn_attention", "_fused_rms_norm")
 CUDA_ONLY += ("attention_forward", "attention_forward.default", "_cell", "_cell_backward_impl")
 MODEL_OPS = """

@@ -125,12 +125,18 @@ def dropout_leader(call: OpCall) -> int | None:
 def _in_tiles(op: Any, tiles: list[Tile] | None, *args: Any, **kwargs: Any) -> Any:
     named = bind(op, args, kwargs)
     query, key, value = named["query"], named["key"], named["value"]
-    tiles = tiles or spanned_tiles(named["spans"], key.shape[2], query.device.type)
+    if named.get("spans") is not None:
+        tiles = spanned_tiles(named["spans"], key.shape[2], query.device.type)
+    tiles = tiles or causal_tiles(IndexSet.whole(query.shape[2]), key.shape[2])
     mask = named.get("leaves", ()), named.get("recipe", "")
     call = TiledCall(query, key, value, tiles, *mask, named["scale"])
     if "out" not in named:
         return call.forward()
     return call.backward(named["grad_out"], named["out"], named["logsumexp"])
+
+
+for _op in (tiled_attention, tiled_attention_backward):
+    _library.impl(op_name(_op), partial(_in_tiles, _op, None), "CompositeExplicitAutograd")
 
 
 def _attend(op: Any, position: int, picks: torch.Tensor | None, *args: Any, **kwargs: Any) -> Any:

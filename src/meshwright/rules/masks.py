@@ -18,7 +18,7 @@ from torch import Tensor
 
 from meshwright._torch import op_name
 from meshwright.rules.call import OpCall, leaves, map_leaves
-from meshwright.rules.signature import WHOLE, Dim, Kernel, Signature, dim
+from meshwright.rules.signature import WHOLE, Dim, Signature, dim
 from meshwright.rules.table import rule
 
 _library = torch.library.Library("meshwright", "FRAGMENT")
@@ -166,6 +166,9 @@ def find_spans(given: Sequence[Tensor], recipe: str) -> Tensor:
     return torch.stack([first, last, clear == last - first], 2).view(rows, -1, 3)[:, :queries]
 
 
+_library.impl("mask_spans", find_spans, "CompositeExplicitAutograd")
+
+
 def _tiled(size: int) -> Tensor:
     """The indices in each tile. The last is repeated to fill the last tile."""
     return torch.arange(size + -size % _TILE, device="cpu").clamp(max=size - 1).view(-1, _TILE)
@@ -199,4 +202,4 @@ def spans(call: OpCall) -> Signature:
     sizes = (call.shape[0], 0, call.shape[1], 0)
     factors = (dim("batch"), WHOLE, dim("query"), WHOLE)
     operands = [leaf_dims(leaf.shape, sizes, factors) for leaf in call.operands]
-    return Signature(operands, [[*factors[::2], WHOLE]], local=lambda site: Kernel(find_spans))
+    return Signature(operands, [[*factors[::2], WHOLE]])
