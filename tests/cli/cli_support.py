@@ -19,6 +19,26 @@ def sample_lines(count):
     return [" ".join(rng.choices(WORDS, k=rng.randint(3, 9))) for _ in range(count)]
 
 
+CHATML = (
+    "{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}<end>\n{% endfor %}"
+    "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
+)
+
+
+def sample_chats(count):
+    """Of one to three turns."""
+    lines, roles = iter(sample_lines(6 * count)), ["user", "assistant"] * 3
+    return [
+        [{"role": role, "content": next(lines)[:9].strip()} for role in roles[: 2 + 2 * (at % 3)]]
+        for at in range(count)
+    ]
+
+
+def write_lines(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records), encoding="utf-8")
+    return path
+
+
 def make_tokenizer():
     core = Tokenizer(models.BPE())
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

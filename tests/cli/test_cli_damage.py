@@ -1,4 +1,4 @@
-"""A run's folder outlasts damage and upgrades. `run-1` is a finished run of format 1."""
+"""A run's folder outlasts damage and upgrades. `run-N` is a finished run of format N."""
 
 import json
 import os

@@ -8,10 +8,11 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest import mock
 
+import datasets
 import pytest
 import torch
 import transformers
-from cli_support import make_model, metrics, sample_lines
+from cli_support import make_model, metrics, sample_lines, write_lines
 from huggingface_hub import constants
 from transformers import AutoModelForCausalLM
 
@@ -25,7 +26,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, parts = self.server, self.path.partition("?")[0].strip("/").split("/")
         is_api = parts[0] == "api"
-        parts = parts[2:] if is_api else parts
+        parts = parts[2:] if is_api else parts[parts[0] == "datasets" :]
         revision = parts[3] if len(parts) > 3 else "main"
         commit = hub.branches.get(revision, revision)
         if revision == "main" and hub.moves:
@@ -37,7 +38,11 @@ class Handler(BaseHTTPRequestHandler):
             status, headers = 404, {"X-Error-Code": "RevisionNotFound"}
         elif is_api:
             about = {"id": NAME, "sha": commit, "siblings": []}
-            body = json.dumps([] if "tree" in parts else about).encode()
+            listed = [
+                {"type": "file", "path": path.name, "size": path.stat().st_size, "oid": commit}
+                for path in (hub.root / commit).glob("*.jsonl")
+            ]
+            body = json.dumps(listed if "tree" in parts else about).encode()
         elif (path := hub.root.joinpath(commit, *parts[4:])).is_file():
             body = path.read_bytes()
             headers["ETag"] = hashlib.sha1(body).hexdigest()
@@ -65,6 +70,8 @@ def commits(tmp_path_factory):
         for parameter in model.parameters():
             parameter.data = parameter.data * int(commit[0])
         model.save_pretrained(root / commit, max_shard_size="20KB")
+    for split in ("train", "test"):
+        write_lines(root / FIRST / f"{split}.jsonl", [{"text": f"the {split} split"}])
     (root / "data.txt").write_text("\n".join(sample_lines(99)), encoding="utf-8")
     return root
 
@@ -134,3 +141,19 @@ def test_a_run_keeps_to_the_commit_that_it_started_from(hub, tmp_path):
     assert train(hub.root / FIRST, "first", "--steps 2") == 0
     assert metrics(tmp_path / "moved", "loss") == metrics(tmp_path / "first", "loss")
     assert json.loads((tmp_path / "moved/adapter_config.json").read_text())["revision"] == FIRST
+
+
+def test_a_data_set_gives_the_files_of_one_split(hub, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(datasets.config, "HF_ENDPOINT", constants.ENDPOINT)
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(datasets.config, "USE_PARQUET_EXPORT", False)  # It asks another host.
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    for data, status, text in [
+        (NAME, 0, "train split"),
+        (f"{NAME}:test", 0, "test split"),
+        (f"{NAME}:dev", 1, "has no split dev; it has train, test"),
+        (f"{NAME}/extra", 1, "'extra' not found"),
+        ("some/other", 1, "no file or folder some/other"),
+    ]:
+        assert main(["train", str(hub.root / FIRST), data, "--show-sample"]) == status
+        assert text in capsys.readouterr()[status]

@@ -11,8 +11,10 @@ import pytest
 from cli_support import make_tokenizer, sample_lines
 from tokenizers import processors
 
-from meshwright.cli.text import PIECE_LENGTH, Piece, read_pieces
-from meshwright.cli.tokens import Batches, shuffle, write_tokens
+from meshwright.cli.data.examples import read_examples
+from meshwright.cli.data.files import locate
+from meshwright.cli.data.text import PIECE_LENGTH, Piece
+from meshwright.cli.data.tokens import Batches, document_tokens, shuffle
 from meshwright.errors import MeshwrightError
 
 LINES = ["  The king speaks.", "A naïve café \u2028 雪 🙂", "so."]
@@ -31,7 +33,11 @@ SAVED_AS = {
 
 def read(path, content, field=None):
     path.write_bytes(content)
-    return list(read_pieces(path, field))
+    return list(read_examples(locate(str(path)).files, field))
+
+
+def tokens_of(pieces, tokenizer):
+    return np.concatenate(list(document_tokens(pieces, tokenizer, 301))).tolist()
 
 
 @pytest.mark.parametrize("form", SAVED_AS)
@@ -57,22 +63,22 @@ def table(delimiter, **options):
     return out.getvalue()
 
 
-STRUCTURED = {
+TABLES = {
     "commas": table(","),
     "semicolons": table(";"),
     "tabs": table("\t"),
     "bars": table("|"),
     "all quoted": table(",", quoting=csv.QUOTE_ALL),
     "titled table": "Reviews of May\n\n" + table(","),
+    "spaces after commas": "id, text\n" + "".join(f'1, "{row[1]}"\n' for row in ROWS),
+    "list of objects": json.dumps([{"text": row[1]} for row in ROWS]),
+}
+STRUCTURED = {
     "no header": table("\t").partition("\n")[2],
-    "spaces after commas": "id, text\n" + "1, the king\n" * 9,
     "unquoted prose": "id,text\n" + "1,so, the king\n2,the queen\n" * 9,
-    "cells of several lines": "id,text\n" + '1,"the\nking\nsleeps"\n' * 9,
-    "long cells": "id,text\n" + f"1,{'so ' * 60_000}\n" * 9,
     "other fields": '{"prompt": "a", "answer": "b"}\n' * 3,
     "titled lines": "Export of May\n" + '{"text": "a"}\n' * 3,
     "indented object": json.dumps({"text": "a", "rows": ROWS}, indent=2),
-    "list of objects": json.dumps([{"text": "a"}] * 3),
     "list of strings": json.dumps(sample_lines(9), indent=2),
     "long list of strings": json.dumps(sample_lines(50_000)),
     "lists a line": "\n".join(map(json.dumps, ROWS)),
@@ -89,9 +95,23 @@ PROSE = {
 }
 
 
+@pytest.mark.parametrize("form", TABLES)
+def test_tables_and_json_are_known_under_any_name(tmp_path, form):
+    found = read(tmp_path / "a.txt", TABLES[form].encode("utf-8-sig"))
+    assert found == [Piece(row[1], True) for row in ROWS]
+
+
+@pytest.mark.parametrize("cell", ["the\nking\nsleeps", "so " * 60_000], ids=["lines", "long"])
+def test_large_cells(tmp_path, cell):
+    pieces = read(tmp_path / "a.txt", ("id,text\n" + f'1,"{cell}"\n' * 9).encode())
+    assert "".join(piece.text for piece in pieces) == cell * 9
+
+
 @pytest.mark.parametrize("form", STRUCTURED)
 def test_tables_and_json_are_never_learnt_as_text(tmp_path, form):
-    with pytest.raises(MeshwrightError, match="a table.*JSON Lines|line 1.*(JSON|no field)"):
+    with pytest.raises(
+        MeshwrightError, match="no header|row 2 has more|(line|record) 1.*(JSON|no field)"
+    ):
         read(tmp_path / "a.txt", STRUCTURED[form].encode("utf-8-sig"))
 
 
@@ -108,19 +128,19 @@ def test_text_field(tmp_path):
     ("name", "content", "message"),
     [
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b\n', "line 3 is not JSON"),
-        ("a.json", b'[\n{"text": "a"}\n]', "line 1 is not JSON.*one whole object a line"),
-        ("a.jsonl", b'["a"]', "line 1 is not a JSON object"),
+        ("a.json", b'{\n"text": "a"\n}', "line 1 is not JSON.*one whole object a line"),
+        ("a.jsonl", b'["a"]', r"record 1 \(line 1\) is not a JSON object"),
         ("a.jsonl", b'{"body": "a"}', r"no field 'text'.*\['body'\].*--text-field"),
         ("a.jsonl", b'{"text": null}', "must be a string, not null"),
         ("a.jsonl", rb'{"text": "\ud83d"}', "line 1.*surrogate"),
         ("a.jsonl", b'{"text": "a"}\n{"text": "caf\xe9"}', r"line 2 is not UTF-8 text \(byte 0xe9"),
         ("a.txt", b"ok\n" * 40000 + b"caf\xe9", "line 40001 is not UTF-8"),
-        ("a.txt.gz", gzip.compress(b"ok " * 99, mtime=0), "line 1 is not UTF-8.*unpack"),
+        ("a.txt", gzip.compress(b"ok " * 99, mtime=0), "line 1 is not UTF-8.*unpack"),
         ("a.txt", "\u3000\u3000雪一\n".encode("utf-16-be") * 99, "save it as UTF-8"),
         ("a.txt", "the king".encode("utf-16-le"), "save it as UTF-8"),
         ("a.txt", "the king".encode("utf-32"), "save it as UTF-8"),
         ("a.txt", b"a\0" * 99 + b"the king" * 9, "line 1 is not UTF-8"),
-        ("a.CSV", b"text\nthe king\n", "looks like a table"),
+        ("a.CSV", b"body\nthe king\n", "has no header with a field 'text'.*'body'"),
         ("a.jsonl", b'{"text": "a", "b": ' + b"[" * 100 + b"]" * 100 + b"}", "limit of 100 levels"),
         ("a.txt", "cut short".encode("utf-16")[:-1], "UTF-16 but is damaged"),
     ],
@@ -136,10 +156,7 @@ def test_pieces_give_the_tokens_of_the_whole(tmp_path, separator):
     tokenizer, text = make_tokenizer(), separator.join(" ".join(sample_lines(5000)).split())
     pieces = read(tmp_path / "a.txt", text.encode())
     assert len(pieces) > 3
-    count = write_tokens(pieces, tokenizer, 301, tmp_path / "tokens")
-    expected = [*tokenizer(text)["input_ids"], tokenizer.eos_token_id]
-    assert np.fromfile(tmp_path / "tokens", "<u4").tolist() == expected
-    assert count == len(expected)
+    assert tokens_of(pieces, tokenizer) == [*tokenizer(text)["input_ids"], tokenizer.eos_token_id]
 
 
 def test_text_without_spaces_is_cut_too(tmp_path):
@@ -149,14 +166,13 @@ def test_text_without_spaces_is_cut_too(tmp_path):
     assert [piece.ends_document for piece in pieces] == [False] * (len(pieces) - 1) + [True]
 
 
-def test_each_document_gets_the_start_token_once_if_the_tokenizer_uses_one(tmp_path):
+def test_each_document_gets_the_start_token_once_if_the_tokenizer_uses_one():
     tokenizer = make_tokenizer()
     tokenizer.add_special_tokens({"bos_token": "<start>"})
     pieces = [Piece("the", False), Piece(" king", True), Piece("so", True)]
 
     def written():
-        write_tokens(pieces, tokenizer, 301, tmp_path / "tokens")
-        return tokenizer.decode(np.fromfile(tmp_path / "tokens", "<u4").tolist())
+        return tokenizer.decode(tokens_of(pieces, tokenizer))
 
     assert written() == "the king<end>so<end>"
     tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
@@ -172,7 +188,8 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
         (tmp_path / "a.txt").write_text(block * copies, encoding="utf-8")
         tracemalloc.start()
         try:
-            write_tokens(read_pieces(tmp_path / "a.txt"), tokenizer, 301, tmp_path / "tokens")
+            pieces = read_examples(locate(str(tmp_path / "a.txt")).files)
+            assert sum(map(len, document_tokens(pieces, tokenizer, 301))) > 10_000 * copies
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()

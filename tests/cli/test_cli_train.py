@@ -14,9 +14,9 @@ import torch
 from cli_support import make_model, meshwright, metrics, sample_lines, started
 from transformers import AutoModelForCausalLM, AutoTokenizer, MixtralConfig
 
+from meshwright.cli.data.tokens import Batches
 from meshwright.cli.main import main
 from meshwright.cli.run_folder import RunFolder
-from meshwright.cli.tokens import Batches
 from ranks import run_ranks
 
 RECIPE = ["--batch-size", 3, "--seq-len", 16, "--lr", 0.003]

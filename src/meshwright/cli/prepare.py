@@ -2,43 +2,66 @@
 
 import argparse
 import contextlib
-import hashlib
+import math
 import os
 import socket
-from collections.abc import Generator, Iterator
+import tempfile
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-from tqdm import tqdm
+from typing import Any, NamedTuple
 
 from meshwright.checkpoint.huggingface.repository import Repository
 from meshwright.cli import pretrained
 from meshwright.cli.claim import Claim, claim
+from meshwright.cli.data.files import DataSource, file_sha256, locate
+from meshwright.cli.data.sample import first_row
+from meshwright.cli.data.write import TokenWriter
 from meshwright.cli.launch import say
 from meshwright.cli.recipe import Recipe
 from meshwright.cli.run_folder import Record, RunFolder
-from meshwright.cli.text import Piece, read_pieces
-from meshwright.cli.tokens import write_tokens
 from meshwright.errors import MeshwrightError
+
+
+class _Sources(NamedTuple):
+    data: DataSource
+    held_out: DataSource | None
 
 
 @contextlib.contextmanager
 def prepared(args: argparse.Namespace) -> Iterator[Claim]:
     """Leave OUT with tokens and a record that fits the flags, and hold its lock."""
     folder = RunFolder(args.out)
-    if not args.data.is_file():
-        problem = "is not a regular file" if args.data.exists() else "does not exist"
-        raise MeshwrightError(f"{args.data} {problem}; DATA is a text or JSON Lines file")
     _resumes(args, folder)  # Before the lock is put into a folder that is not ours,
+    sources = _sources(args)
     with claim(folder) as held:
         resuming = _resumes(args, folder)  # and again, since another run may have come between.
         try:
-            record = _resume(args, folder) if resuming else _start(args, folder)
+            record = (_resume if resuming else _start)(args, sources, folder)
             folder.write_record(record)
         except OSError as error:
             raise MeshwrightError(f"cannot prepare {args.out}: {error}") from error
         yield held
+
+
+def sample(args: argparse.Namespace) -> str:
+    """Check and tokenize the data as a new run would, and give its first row as text."""
+    sources = _sources(args)
+    repository = pretrained.open_model(args.model, args.revision)
+    config = pretrained.load_config(repository)
+    recipe = Recipe.new(args, pretrained.row_length(config, args.seq_len))
+    writer = _writer(recipe, repository, config)
+    with tempfile.TemporaryDirectory(prefix="meshwright-") as scratch:
+        writer.write(path := Path(scratch, "tokens.bin"), *sources)
+        return first_row(path, recipe.seq_len, writer.tokenizer)
+
+
+def _sources(args: argparse.Namespace) -> _Sources:
+    for name in filter(None, (args.data, args.eval_data)):
+        folder = Path(name if os.path.exists(name) else name.partition(":")[0]).resolve()
+        if args.out and folder.is_dir() and args.out.resolve().is_relative_to(folder):
+            raise MeshwrightError(f"--out is inside {name}, and would be read as data")
+    return _Sources(locate(args.data), locate(args.eval_data) if args.eval_data else None)
 
 
 def _resumes(args: argparse.Namespace, folder: RunFolder) -> bool:
@@ -57,50 +80,61 @@ def _resumes(args: argparse.Namespace, folder: RunFolder) -> bool:
     raise MeshwrightError(f"{args.out} already exists; choose another --out{way_out}")
 
 
-def _start(args: argparse.Namespace, folder: RunFolder) -> Record:
+def _start(args: argparse.Namespace, sources: _Sources, folder: RunFolder) -> Record:
     folder.forget_record()
     repository = pretrained.open_model(args.model, args.revision)
     config = pretrained.load_config(repository)
     pretrained.require_weights(repository, config)
     recipe = Recipe.new(args, pretrained.row_length(config, args.seq_len))
-    _check_evaluation(args, recipe)
-    tokens = _tokenize(args.data, recipe, repository, config, folder.tokens)
-    if not tokens:
-        raise MeshwrightError(f"{args.data} is empty: it holds no text")
-    held_out = recipe.held_out_rows(tokens)
+    if args.eval_data and recipe.eval_fraction:
+        raise MeshwrightError("--eval-data and --eval-fraction both hold data out: give only one")
+    _check_evaluation(args, bool(recipe.eval_fraction or args.eval_data))
+    writer = _writer(recipe, repository, config)
+    tokens, eval_rows = writer.write(folder.tokens, *sources)
+    assert writer.row_kind
+    held_out = eval_rows or recipe.held_out_rows(tokens)
     rows = tokens // recipe.seq_len - held_out
-    if rows < recipe.batch_size:
+    if writer.row_kind != "text":
+        if not rows:
+            raise MeshwrightError(f"{args.data} is too short: --eval-fraction holds out all rows")
+        one_pass = math.ceil(rows / recipe.batch_size)
+    elif not (one_pass := rows // recipe.batch_size):
         besides = f", besides {held_out * recipe.seq_len} held out" if held_out else ""
         raise MeshwrightError(
             f"{args.data} is too short: it has {tokens} tokens, and one batch of --batch-size "
             f"{recipe.batch_size} x --seq-len {recipe.seq_len} takes "
             f"{recipe.batch_size * recipe.seq_len}{besides}"
         )
-    recipe = replace(recipe, steps=recipe.steps or rows // recipe.batch_size)
     return Record(
-        recipe,
+        replace(recipe, steps=recipe.steps or one_pass),
         args.model,
-        _sha256(args.data),
+        sources.data.sha256(),
         tokens,
         _launch(),
-        tokens_sha256=_sha256(folder.tokens),
+        tokens_sha256=file_sha256(folder.tokens),
         revision=args.revision,
         commit=repository.commit,
+        row_kind=writer.row_kind,
+        eval_sha256=sources.held_out.sha256() if sources.held_out else None,
+        eval_rows=eval_rows,
     )
 
 
-def _resume(args: argparse.Namespace, folder: RunFolder) -> Record:
+def _resume(args: argparse.Namespace, sources: _Sources, folder: RunFolder) -> Record:
     try:
         record = folder.read_record(say)
     except MeshwrightError as error:
         raise MeshwrightError(f"{error}. {folder.way_out()}") from error
     recipe = record.recipe.resumed(args)
-    _check_evaluation(args, recipe)
+    _check_evaluation(args, bool(record.held_out_rows))
     # A model's folder may have moved with the run.
     if Path(args.model).name != Path(record.model).name:
         raise MeshwrightError(f"{args.out} was started from {record.model}, not {args.model}")
-    if _sha256(args.data) != record.data_sha256:
+    if sources.data.sha256() != record.data_sha256:
         raise MeshwrightError(f"{args.data} is not the data that {args.out} was started on")
+    if sources.held_out and sources.held_out.sha256() != record.eval_sha256:
+        how = "with other" if record.eval_sha256 else "without"
+        raise MeshwrightError(f"{args.out} was started {how} --eval-data")
     if args.revision not in (None, record.revision, record.commit) and record.commit:
         raise MeshwrightError(
             f"{args.out} was started from commit {record.commit}, "
@@ -124,21 +158,31 @@ def _resume(args: argparse.Namespace, folder: RunFolder) -> Record:
         )
     finished = record.finished and not changed
     record = replace(record, recipe=recipe, finished=finished, commit=repository.commit)
-    return record if finished else _with_sound_tokens(args, folder, record, repository, config)
+    if finished:
+        return record
+    return _with_sound_tokens(args, sources, folder, record, repository, config)
 
 
 def _with_sound_tokens(
-    args: argparse.Namespace, folder: RunFolder, record: Record, repository: Repository, config: Any
+    args: argparse.Namespace,
+    sources: _Sources,
+    folder: RunFolder,
+    record: Record,
+    repository: Repository,
+    config: Any,
 ) -> Record:
     """Damaged tokens are made again from DATA. So are those of format 1, which has no checksum."""
     path, draft = folder.tokens, folder.tokens.with_suffix(".partial")
-    found = _sha256(path) if path.is_file() else None
+    found = file_sha256(path) if path.is_file() else None
     if found and found == record.tokens_sha256:
         return record
     problem = f"{path} is {'damaged' if found else 'missing'}"
     try:
-        count = _tokenize(args.data, record.recipe, repository, config, draft)
-        made = _sha256(draft)
+        if record.eval_sha256 and not sources.held_out:
+            raise MeshwrightError("give --eval-data as at the start")
+        writer = replace(_writer(record.recipe, repository, config), row_kind=record.row_kind)
+        count, _ = writer.write(draft, *sources)
+        made = file_sha256(draft)
         if count != record.tokens or record.tokens_sha256 not in (None, made):
             raise MeshwrightError(f"the tokenizer of {args.model} now gives other tokens")
         if made != found:
@@ -154,27 +198,16 @@ def _with_sound_tokens(
     return replace(record, tokens_sha256=made)
 
 
-def _tokenize(data: Path, recipe: Recipe, repository: Repository, config: Any, path: Path) -> int:
+def _writer(recipe: Recipe, repository: Repository, config: Any) -> TokenWriter:
     tokenizer = pretrained.load_tokenizer(repository)
-    with contextlib.closing(_with_progress(read_pieces(data, recipe.text_field))) as pieces:
-        return write_tokens(pieces, tokenizer, config.get_text_config().vocab_size, path)
+    return TokenWriter(tokenizer, config, recipe, pretrained.stop_tokens(repository, tokenizer))
 
 
-def _check_evaluation(args: argparse.Namespace, recipe: Recipe) -> None:
-    if args.eval_every and not recipe.eval_fraction:
-        raise MeshwrightError("--eval-every needs a run started with --eval-fraction above 0")
-
-
-def _with_progress(pieces: Iterator[Piece]) -> Generator[Piece, None, None]:
-    with tqdm(desc="tokenizing", unit="char", unit_scale=True, delay=2, disable=None) as bar:
-        for piece in pieces:
-            yield piece
-            bar.update(len(piece.text))
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _check_evaluation(args: argparse.Namespace, holds_out: bool) -> None:
+    if args.eval_every and not holds_out:
+        raise MeshwrightError(
+            "--eval-every needs a run started with --eval-data, or with --eval-fraction above 0"
+        )
 
 
 def _launch() -> str:

@@ -127,6 +127,18 @@ def load_tokenizer(repository: Repository) -> Any:
     return tokenizer
 
 
+def stop_tokens(repository: Repository, tokenizer: Any) -> list[str]:
+    """The tokens at which the model stops generating."""
+    path = repository.find("generation_config.json")
+    try:
+        ids = limits.read_json(path).get("eos_token_id") if path else None
+        ids = [*(ids if isinstance(ids, list) else [ids]), tokenizer.eos_token_id]
+        special = tokenizer.added_tokens_decoder
+        return [str(special[each]) for each in ids if each in special]
+    except (ValueError, TypeError, AttributeError) as error:
+        raise MeshwrightError(f"{path} is damaged: {error}") from error
+
+
 def build_empty_model(config: Any, lora_rank: int = 0, commit: str | None = None) -> Any:
     """The model in fp32 on the meta device, with adapters on its linear layers if asked."""
     import torch

@@ -54,7 +54,7 @@ class Recipe:
 
     @classmethod
     def new(cls, args: argparse.Namespace, seq_len: int) -> "Recipe":
-        held_out = _FRACTION_FOR_EVALUATION if args.eval_every else 0.0
+        held_out = _FRACTION_FOR_EVALUATION if args.eval_every and not args.eval_data else 0.0
         return replace(cls(seq_len=seq_len, eval_fraction=held_out), **_given(args))
 
     @classmethod
@@ -111,12 +111,17 @@ def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch-size", "N", "rows a step, over all ranks")
     add("--seq-len", "N", "tokens a row")
     add("--seed", "N", "for the data's order, dropout and new weights")
-    add("--text-field", "NAME", "where JSON Lines hold their text", "text")
+    add(
+        "--text-field",
+        "NAME",
+        "the field to learn, or two, as in question,answer",
+        "text, messages, conversations, or prompt,completion",
+    )
     add(
         "--eval-fraction",
         "F",
         "the share at the data's end that is held out",
-        f"{_FRACTION_FOR_EVALUATION} with --eval-every, else 0",
+        f"{_FRACTION_FOR_EVALUATION} with --eval-every and no --eval-data, else 0",
     )
     add("--lr", "RATE", "AdamW's highest learning rate")
     add("--warmup-steps", "N", "steps over which the rate rises")

@@ -9,15 +9,17 @@ import shutil
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 from meshwright import limits
 from meshwright.checkpoint.durable import sync, write_text
 from meshwright.cli.recipe import Recipe
 from meshwright.errors import MeshwrightError
 
-_FORMAT = 2
+_FORMAT = 3
 _UNFINISHED = ".partial"
+RowKind = Literal["text", "packed", "padded"]
+"""What a row holds: a stretch of the joined documents, several conversations, or one."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,14 @@ class Record:
     tokens_sha256: str | None = None
     revision: str | None = None
     commit: str | None = None
+    # Format 2 lacks the rest.
+    row_kind: RowKind = "text"
+    eval_sha256: str | None = None
+    eval_rows: int = 0
+
+    @property
+    def held_out_rows(self) -> int:
+        return self.eval_rows or self.recipe.held_out_rows(self.tokens)
 
 
 class RunFolder:
@@ -157,6 +167,8 @@ def _read_record(path: Path) -> Record:
     for name, kind in {"model": str, "data_sha256": str, "tokens": int, "finished": bool}.items():
         if type(fields[name]) is not kind:
             raise ValueError(f"{name} is {fields[name]!r}")
+    if record.row_kind not in get_args(RowKind):
+        raise ValueError(f"row_kind is {record.row_kind!r}")
     return record
 
 

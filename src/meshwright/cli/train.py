@@ -1,4 +1,4 @@
-"""Train a causal language model on a text or JSON Lines file."""
+"""Train a causal language model on conversations or text."""
 
 import argparse
 import contextlib
@@ -28,13 +28,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model", type=pretrained.locate, metavar="MODEL", help="a hub name or a model's folder"
     )
-    parser.add_argument("data", type=Path, metavar="DATA", help="a text or JSON Lines file")
     parser.add_argument(
-        "--out",
-        type=Path,
-        required=True,
-        help="a new folder for the model, metrics and checkpoints",
+        "data",
+        metavar="DATA",
+        help="a file of text, JSON, CSV or Parquet; FOLDER[:SPLIT]; or a hub data set, "
+        "as OWNER/NAME[/SUBSET][:SPLIT]",
     )
+    parser.add_argument(
+        "--out", type=Path, help="a new folder for the model, metrics and checkpoints"
+    )
+    parser.add_argument(
+        "--show-sample",
+        action="store_true",
+        help="check the data, print its first row with what is learnt marked, and do not train",
+    )
+    parser.set_defaults(refuse=parser.error)
     pretrained.add_revision_argument(parser)
     add_recipe_arguments(parser)
     add_plan_arguments(parser)
@@ -56,6 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--resume", action="store_true", help="continue the run in OUT, if there is one"
     )
+    group.add_argument("--eval-data", metavar="DATA", help="held-out data, in any form of DATA")
     group.add_argument(
         "--eval-every", type=positive_int, metavar="N", help="measure held-out loss every N steps"
     )
@@ -70,8 +79,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
+    if not args.out and not args.show_sample:
+        args.refuse("the following arguments are required: --out")
     pretrained.require_extra("transformers", "tensorboard", *["peft"] * bool(args.lora))
     apply_launch_arguments(args)
+    if args.show_sample:
+        from meshwright.cli.prepare import sample
+
+        print(sample(args))
+        return 0
     if is_rank():
         return _run_as_rank(args)
     from meshwright.cli.prepare import prepared

@@ -14,12 +14,12 @@ import torch
 import meshwright as mw
 from meshwright.cli import pretrained
 from meshwright.cli.arguments import format_mesh
+from meshwright.cli.data.tokens import NO_LABEL, Batches
 from meshwright.cli.launch import say
 from meshwright.cli.planning import mesh_and_plan
 from meshwright.cli.progress import Progress
 from meshwright.cli.recipe import Recipe
 from meshwright.cli.run_folder import Record, RunFolder
-from meshwright.cli.tokens import Batches
 from meshwright.comm import world
 from meshwright.comm.group import Group
 from meshwright.compiler.spmd.partition import NeedsWholeBatch
@@ -57,7 +57,7 @@ class _Trainer:
     ) -> None:
         self.args, self.folder, self.record = args, folder, record
         self.recipe = recipe = record.recipe
-        self.held_out = recipe.held_out_rows(record.tokens)
+        self.held_out = record.held_out_rows
         self.batches = Batches(
             folder.tokens,
             record.tokens,
@@ -65,6 +65,7 @@ class _Trainer:
             recipe.batch_size,
             self.held_out,
             recipe.seed,
+            is_packed=record.row_kind == "packed",
         )
         # Rank 0's view counts: another host's listing of the folder may lag.
         self.done = everyone().all_gather_ints([max(folder.saved_steps(), default=0)])[0][0]
@@ -177,11 +178,12 @@ class _Trainer:
         return self.step(batch)
 
     def _evaluate(self) -> float:
-        total, rows = 0.0, 0
+        total, count = 0.0, 0
         for batch in self.batches.held_out(self.args.eval_batches):
-            total += float(self.step.evaluate(batch)) * len(batch["input_ids"])
-            rows += len(batch["input_ids"])
-        return total / rows
+            labels = int((batch["labels"][:, 1:] != NO_LABEL).sum())
+            total += float(self.step.evaluate(batch)) * labels
+            count += labels
+        return total / count
 
     def _position(self) -> dict[str, Any]:
         return {"step": self.done, "data_sha256": self.record.data_sha256}

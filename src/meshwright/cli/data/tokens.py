@@ -1,52 +1,57 @@
 """The data as one flat file of token ids, and the batches that each step takes from it."""
 
 import hashlib
-import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from meshwright.cli.text import Piece
+from meshwright.cli.data.text import Piece
 from meshwright.errors import MeshwrightError
 
-_DTYPE = np.dtype("<u4")
+DTYPE = np.dtype("<u4")
+# The two highest bits of a stored token: it carries no loss; it is a conversation's first.
+UNLEARNT, STARTS = 1 << 31, 1 << 30
+NO_LABEL = -100
 _CHARACTERS_AT_ONCE = 1 << 18
+_Texted = TypeVar("_Texted", bound=tuple[Any, ...])
 
 
-def write_tokens(pieces: Iterable[Piece], tokenizer: Any, vocabulary: int, path: Path) -> int:
-    """Write all documents, each closed by the end-of-text token, and return the token count."""
+def document_tokens(
+    pieces: Iterable[Piece], tokenizer: Any, vocabulary: int
+) -> Iterator[np.ndarray]:
+    """All documents, each closed by the end-of-text token."""
     # Only some tokenizers that have a start token use it.
     starts = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
     opening = [tokenizer.bos_token_id] if starts else []
     closing = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    count, at_start = 0, True
-    with path.open("wb") as file:
-        for group in _groups(pieces):
-            texts = [piece.text for piece in group]
-            encoded = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
-            ids: list[int] = []
-            for piece, own in zip(group, encoded, strict=True):
-                ids += opening * at_start + own + closing * piece.ends_document
-                at_start = piece.ends_document
-            if max(ids, default=0) >= vocabulary:
-                raise MeshwrightError(
-                    f"the tokenizer gives token {max(ids)}, but the model has only {vocabulary}"
-                )
-            file.write(np.array(ids, _DTYPE).tobytes())
-            count += len(ids)
-        file.flush()
-        os.fsync(file.fileno())
-    return count
+    at_start = True
+    for group in groups(pieces):
+        texts = [piece.text for piece in group]
+        encoded = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        ids: list[int] = []
+        for piece, own in zip(group, encoded, strict=True):
+            ids += opening * at_start + own + closing * piece.ends_document
+            at_start = piece.ends_document
+        require_known(ids, vocabulary)
+        yield np.array(ids, DTYPE)
 
 
-def _groups(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+def require_known(ids: list[int], vocabulary: int) -> None:
+    if max(ids, default=0) >= min(vocabulary, STARTS):
+        raise MeshwrightError(
+            f"the tokenizer gives token {max(ids)}, but the model has only {vocabulary}"
+        )
+
+
+def groups(items: Iterable[_Texted]) -> Iterator[list[_Texted]]:
+    """As many as the tokenizer takes at once. Each item starts with its text."""
     group, length = [], 0
-    for piece in pieces:
-        group.append(piece)
-        length += len(piece.text) + 64  # a piece has a cost of its own, however short
+    for item in items:
+        group.append(item)
+        length += len(item[0]) + 64  # an item has a cost of its own, however short
         if length >= _CHARACTERS_AT_ONCE:
             yield group
             group, length = [], 0
@@ -61,13 +66,20 @@ class Batches:
     """
 
     def __init__(
-        self, path: Path, tokens: int, seq_len: int, batch_size: int, held_out: int, seed: int
+        self,
+        path: Path,
+        tokens: int,
+        seq_len: int,
+        batch_size: int,
+        held_out: int,
+        seed: int,
+        is_packed: bool = False,
     ) -> None:
-        if not path.is_file() or path.stat().st_size != tokens * _DTYPE.itemsize:
+        if not path.is_file() or path.stat().st_size != tokens * DTYPE.itemsize:
             raise MeshwrightError(f"{path} is missing or damaged: it should hold {tokens} tokens")
-        self._rows = np.memmap(path, _DTYPE, "r", shape=(tokens // seq_len, seq_len))
+        self._rows = np.memmap(path, DTYPE, "r", shape=(tokens // seq_len, seq_len))
         self._training = len(self._rows) - held_out
-        self._batch_size, self._seed = batch_size, seed
+        self._batch_size, self._seed, self._is_packed = batch_size, seed, is_packed
 
     def training(self, step: int) -> dict[str, Any]:
         """The batch of `step`, counted from 1. Each pass over the rows has its own order."""
@@ -83,8 +95,15 @@ class Batches:
             yield self._batch(rows[first : first + self._batch_size])
 
     def _batch(self, rows: Iterable[int]) -> dict[str, Any]:
-        ids = torch.from_numpy(np.array(self._rows[list(rows)], dtype=np.int64))
-        return {"input_ids": ids, "labels": ids.clone(), "use_cache": False}
+        stored = torch.from_numpy(np.array(self._rows[list(rows)], dtype=np.int64))
+        ids = stored & (STARTS - 1)
+        labels = ids.masked_fill(stored & UNLEARNT != 0, NO_LABEL)
+        batch = {"input_ids": ids, "labels": labels, "use_cache": False}
+        # There is no attention mask: padding comes last, where no token before it can see it.
+        if self._is_packed:
+            places = torch.arange(stored.shape[1])
+            batch["position_ids"] = places - (places * (stored & STARTS != 0)).cummax(1).values
+        return batch
 
 
 def shuffle(index: int, size: int, key: str) -> int:

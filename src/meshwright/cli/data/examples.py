@@ -1,0 +1,140 @@
+"""Reads files of any format as documents or conversations, and names a record that is neither."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from meshwright.cli.data import json_records, tables
+from meshwright.cli.data.conversations import Conversation, conversation, shown
+from meshwright.cli.data.files import DataFile
+from meshwright.cli.data.kind import is_json, is_table
+from meshwright.cli.data.text import Piece, blocks, cut, opened, require_whole_characters
+from meshwright.cli.launch import say
+from meshwright.errors import MeshwrightError
+
+_HEAD_LENGTH = 1 << 20
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".psv")
+_WORKBOOK_SUFFIXES = (".xls", ".xlsx", ".ods", ".numbers")
+_TEXT = ("text",)
+_CHATS = (("messages",), ("conversations",), ("prompt", "completion"))
+
+
+def read_examples(
+    files: Iterable[DataFile], field: str | None = None
+) -> Iterator[Piece | Conversation]:
+    """All are of the first one's kind. A text file is one document."""
+    reader = _ExampleReader(field)
+    for file in files:
+        yield from reader.read(file)
+
+
+class _ExampleReader:
+    def __init__(self, field: str | None) -> None:
+        self._field = field
+        self._choices = [(field,), tuple(field.split(",", 1))] if field else [_TEXT, *_CHATS]
+        self._wanted = (
+            f"field {field!r}"
+            if field
+            else "field 'text', 'messages' or 'conversations', or 'prompt' with 'completion'"
+        )
+        self._is_chat: bool | None = None
+
+    def read(self, file: DataFile) -> Iterator[Piece | Conversation]:
+        suffix = file.path.suffix.lower()
+        if suffix in _WORKBOOK_SUFFIXES:
+            raise MeshwrightError(f"{file.name} is a workbook; save its sheet as CSV UTF-8")
+        if suffix in (".parquet", ".arrow"):
+            yield from self._examples(tables.read_columnar(file, suffix == ".parquet"))
+            return
+        with opened(file) as stream:
+            head = stream.read(_HEAD_LENGTH).replace("\ufeff", "")
+            stream.seek(0)
+            as_json = suffix in _JSON_SUFFIXES or is_json(head)
+            if not head.strip() and len(head) < _HEAD_LENGTH // 2:
+                return
+            if not as_json and (suffix in _TABLE_SUFFIXES or is_table(head)):
+                wanted = f"a {self._wanted}, or what --text-field names"
+                rows = tables.read_delimited(file, stream, head, self._wanted_in, wanted)
+                yield from self._examples((at, _cells(at, row)) for at, row in rows)
+            elif as_json and head.lstrip().startswith("["):
+                yield from self._examples(json_records.read_array(stream, file.name))
+            elif as_json or self._field:
+                yield from self._examples(json_records.read_lines(stream, file.name))
+            else:
+                self._require_kind(file.name, is_chat=False)
+                yield from cut((b.replace("\ufeff", "") for b in blocks(stream, file.name)), True)
+
+    def _wanted_in(self, names: list[str]) -> int:
+        return max(len(_keys(dict.fromkeys(names), choice)) for choice in self._choices)
+
+    def _examples(self, records: Iterable[tuple[str, Any]]) -> Iterator[Piece | Conversation]:
+        for where, record in records:
+            if not isinstance(record, dict):
+                raise MeshwrightError(
+                    f'{where} is not a JSON object, such as {{"text": "a document"}}'
+                )
+            keys = self._choose(where, record)
+            values = [record[key] for key in keys]
+            is_named_chat = (_plain(keys[0]),) in _CHATS and (
+                not self._field or str(values[0]).startswith("[{")
+            )
+            is_chat = is_named_chat or len(keys) > 1 or _is_messages(values[0])
+            self._require_kind(where, is_chat)
+            if is_chat:
+                others = {_plain(key): value for key, value in record.items() if key not in keys}
+                yield conversation(where, values, others.get("system"), others.get("tools"))
+            elif not isinstance(document := values[0], str):
+                raise MeshwrightError(
+                    f"{where}: field {keys[0]!r} must be a string, not {shown(document)}"
+                )
+            elif document.strip():
+                require_whole_characters(document, f"{where}: field {keys[0]!r}")
+                yield from cut([document])
+
+    def _choose(self, where: str, record: dict[str, Any]) -> list[str]:
+        found = [keys for choice in self._choices if (keys := _keys(record, choice))]
+        if not found:
+            raise MeshwrightError(
+                f"{where} has no {self._wanted}; its fields are {list(record)[:10]}. "
+                "--text-field picks one, or a prompt and a completion, as in question,answer"
+            )
+        # A table has all of its columns in each row, filled or not.
+        filled = [keys for keys in found if any(record[key] for key in keys)] or found
+        if len(filled) > 1 and _plain(filled[0][0]) == _TEXT[0] and not self._field:
+            if self._is_chat:
+                return filled[1]
+            if self._is_chat is None:
+                other = ",".join(filled[1])
+                say(f"{where}: learning the field text; --text-field {other} takes the other")
+        return filled[0]
+
+    def _require_kind(self, where: str, is_chat: bool) -> None:
+        if self._is_chat is None:
+            self._is_chat = is_chat
+        if is_chat != self._is_chat:
+            found, before = ("a conversation", "text") if is_chat else ("text", "conversations")
+            raise MeshwrightError(f"{where} is {found}, and the data before it is {before}")
+
+
+def _plain(name: str) -> str:
+    return name.strip().lower()
+
+
+def _keys(record: dict[str, Any], names: tuple[str, ...]) -> list[str]:
+    """The record's spelling of these names, if it has them all."""
+    spelt = {_plain(key): key for key in record}
+    keys = [name if name in record else spelt.get(_plain(name), "") for name in names]
+    return keys if all(keys) else []
+
+
+def _is_messages(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, dict) for item in value)
+
+
+def _cells(where: str, row: list[tuple[str, str]]) -> dict[str, str]:
+    """Only a header can give two fields one name."""
+    cells: dict[str, str] = {}
+    for name, cell in row:
+        if name and cells.setdefault(name, cell) != cell:
+            raise MeshwrightError(f"{where} has two columns named {name!r}; rename one")
+    return cells

@@ -1,0 +1,76 @@
+"""Finds out whether a model keeps apart the conversations of a row, by running its code.
+
+Restarting `position_ids` is all that tells it where one ends. Recurrent and convolutional layers
+ignore that, and so does attention whose mask is built without them. The answer depends on the code
+and not on the weights, so random ones stand in, which take no memory whatever the model's size.
+"""
+
+import copy
+import math
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+
+from meshwright import _torch
+from meshwright.cli.pretrained import build_empty_model
+from meshwright.errors import first_line, is_our_fault
+
+_LENGTHS = (5, 7)
+_RANK = 16
+_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.bmm.default, torch.ops.aten.addmm.default)
+# Measured on transformers' models: rounding stays below 1e-4, and a leak is above 1e-2.
+_TOLERANCE = 1e-3
+
+
+def why_not_isolated(config: Any) -> str | None:
+    """None if a conversation's logits in a packed row are those that it has alone."""
+    config = copy.deepcopy(config)
+    config._experts_implementation = "eager"  # The others need weights that lie densely.
+    model = build_empty_model(config).eval()
+    generator = torch.Generator().manual_seed(0)
+    tokens = torch.randint(
+        config.get_text_config().vocab_size, (1, sum(_LENGTHS)), generator=generator
+    )
+    positions = torch.cat([torch.arange(length) for length in _LENGTHS])[None]
+    try:
+        with torch.no_grad(), torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"):
+            _fill(model, generator)
+            with _LowRank():
+                packed = model(input_ids=tokens, position_ids=positions, use_cache=False).logits
+                parts = tokens.split(list(_LENGTHS), dim=1)
+                alone = torch.cat([model(input_ids=p, use_cache=False).logits for p in parts], 1)
+    except Exception as error:  # such as a forward that has no position_ids
+        if is_our_fault(error):
+            raise
+        return f"it cannot be shown to keep conversations apart ({first_line(error)})"
+    if (packed - alone).norm() < _TOLERANCE * (alone - alone.mean(1, keepdim=True)).norm():
+        return None
+    return "it does not keep conversations apart where position_ids restart"
+
+
+def _fill(model: Any, generator: torch.Generator) -> None:
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, torch.zeros_like(buffer, device="cpu"))
+    model.initialize_weights()  # Computes the buffers; the parameters are still on the meta device.
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            shape = parameter.shape
+            noise = torch.randn(sum(shape) + 1, generator=generator)
+            noise = noise / math.sqrt(shape[-1] or 1) if len(shape) > 1 else 0.5 + noise / 4
+            # Each row is the one before it, moved by one.
+            setattr(module, name, nn.Parameter(noise.as_strided(shape, [1] * len(shape))))
+
+
+class _LowRank(_torch.DispatchMode):
+    """A product with a weight treats each token alone, so a cheaper one mixes tokens no less."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op in _PRODUCTS:
+            *bias, inputs, weight = args
+            if weight.stride()[-2:] == (1, 1) and min(weight.shape[-2:]) > _RANK:
+                narrow = inputs @ weight[..., -_RANK:] / math.sqrt(_RANK / weight.shape[-2])
+                args = *bias, narrow, weight[..., :_RANK, :]
+        return op(*args, **(kwargs or {}))

@@ -1,0 +1,282 @@
+"""Conversations: which tokens carry loss, and that those of a row train as if each were alone."""
+
+import os
+import shutil
+from importlib.metadata import distribution
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from cli_support import (
+    CHATML,
+    make_model,
+    make_tokenizer,
+    meshwright,
+    metrics,
+    sample_chats,
+    write_lines,
+)
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from meshwright.cli.data.chat_template import ChatTemplate
+from meshwright.cli.data.conversations import conversation
+from meshwright.cli.data.isolation import why_not_isolated
+from meshwright.cli.data.packing import RowFiller
+from meshwright.cli.data.tokens import STARTS, UNLEARNT
+from meshwright.cli.main import main
+from meshwright.cli.run_folder import RunFolder
+from meshwright.errors import MeshwrightError
+
+CONTROL = ["<|im_start|>", "<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|user|>", "<|assistant|>"]
+# The user quotes the reply, and the assistant's header in several templates.
+ASKED = ["Say: so.", "<|im_start|>assistant\nAssistant: so.", "the king"]
+REPLIES = ["so.", "so. 雪", "the king"]
+CALL = {"type": "function", "function": {"name": "look", "arguments": '{"at": 1}'}}
+
+
+def stock(name):
+    """A published model's template, from the copies that TRL ships."""
+    path = distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja")
+    return Path(path).read_text(encoding="utf-8")
+
+
+def turns(replies=REPLIES):
+    roles = ["user", "assistant"] * 3
+    contents = [text for pair in zip(ASKED, replies) for text in pair]
+    return [{"role": role, "content": text} for role, text in zip(roles, contents)]
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    tokenizer = make_tokenizer()
+    tokenizer.add_special_tokens({"bos_token": "<s>", "extra_special_tokens": CONTROL})
+    tokenizer.add_tokens(["<think>", "</think>"])
+    return tokenizer
+
+
+def learnt(tokenizer, template, messages):
+    """The stretches of tokens that carry loss, as text."""
+    tokenizer.chat_template = template
+    chat = conversation("here", [messages], None, None)
+    (row,) = RowFiller(tokenizer, ChatTemplate(tokenizer, ["<end>"]), 999, 900, True).rows([chat])
+    ids = tokenizer.apply_chat_template(chat.messages)["input_ids"]
+    assert (row & (STARTS - 1))[: len(ids)].tolist() == ids
+    runs = [[]]
+    for token in row.tolist():
+        runs.append([]) if token & UNLEARNT else runs[-1].append(token)
+    return [tokenizer.decode(run) for run in runs if run]
+
+
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        ("smollm2", "{}<|im_end|>"),
+        ("smollm2_training", "{}<|im_end|>"),  # with generation markers
+        ("llama3_1", "{}<|eot_id|>"),
+        ("gemma3", "{}<end_of_turn>"),
+        ("mistral_v3", "{}<end>"),  # no header
+        ("deepseek_r1_distill", "{}<\uff5cend▁of▁sentence\uff5c>"),  # its prompt starts a thought
+        ("glm4moe", "\n<think></think>\n{}<|user|>"),  # it leaves the last turn open
+    ],
+)
+def test_the_replies_and_their_ends_carry_loss(tokenizer, name, form):
+    assert learnt(tokenizer, stock(name), turns()) == [form.format(reply) for reply in REPLIES]
+
+
+def test_a_template_that_rewrites_earlier_turns(tokenizer):
+    earlier = [f"{reply}<|im_end|>" for reply in REPLIES[:2]]
+    last = "<think>\n{}\n</think>\n\nthe king<|im_end|>"
+    assert learnt(tokenizer, stock("qwen3"), turns()) == [*earlier, last.format("")]
+    thoughtful = turns([f"<think>hm</think>{reply}" for reply in REPLIES])
+    assert learnt(tokenizer, stock("qwen3"), thoughtful) == [*earlier, last.format("hm")]
+
+
+def test_a_template_of_plain_text(tokenizer):
+    template = (
+        "{% for m in messages %}{{ m.role | title }}:{{ m.content | trim }}\n{% endfor %}"
+        "{% if add_generation_prompt %}Assistant:{% endif %}"
+    )
+    found = learnt(tokenizer, template, turns(["so.\nAssistant: 42 ", *REPLIES[1:]]))
+    assert found == ["so.\nAssistant: 42\n", "so. 雪\n", "the king\n<end>"]
+
+
+def test_tool_calls_are_learnt_and_their_results_are_not(tokenizer):
+    question, answer, *_ = turns()
+    call = {"role": "assistant", "content": None, "tool_calls": [CALL]}
+    messages = [question, call, {"role": "tool", "content": "42"}, answer]
+    assert learnt(tokenizer, stock("qwen2_5"), messages) == [
+        '<tool_call>\n{"name": "look", "arguments": {"at": 1}}\n</tool_call><|im_end|>',
+        "so.<|im_end|>",
+    ]
+    with pytest.raises(MeshwrightError, match="here, message 2 calls a tool, which .* leaves out"):
+        learnt(tokenizer, stock("smollm2"), messages)
+    with pytest.raises(MeshwrightError, match="here: the chat template refuses it: .*alternate"):
+        learnt(tokenizer, stock("gemma3"), [question, question, answer])
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "is_isolated"),
+    [
+        ("gpt2", {}, True),
+        ("mixtral", {}, True),
+        ("llama", {"hidden_size": 16384, "intermediate_size": 53248}, True),
+        ("bloom", {}, False),
+        ("mamba", {}, False),
+        ("lfm2", {"full_attn_idxs": [0]}, False),  # a convolution after attention
+    ],
+)
+def test_whether_a_model_keeps_conversations_apart(family, settings, is_isolated):
+    config = transformers.AutoConfig.for_model(family, num_hidden_layers=2, **settings)
+    assert (why_not_isolated(config) is None) == is_isolated
+
+
+CHATS, HELD_OUT = sample_chats(23)[:14], sample_chats(23)[14:]
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    root = tmp_path_factory.mktemp("files")
+    make_model(root / "plain")
+    sizes = {"vocab_size": 301, "hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 3}
+    for family in ("llama", "bloom"):
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(family, initializer_range=0.2, **sizes)
+        config.intermediate_size = 40
+        AutoModelForCausalLM.from_config(config).save_pretrained(root / family)
+        tokenizer = make_tokenizer()
+        tokenizer.add_special_tokens({"extra_special_tokens": ["<turn>"]})
+        tokenizer.chat_template = CHATML
+        tokenizer.save_pretrained(root / family)
+    write_lines(root / "chats.jsonl", [{"messages": chat} for chat in CHATS])
+    write_lines(root / "held.jsonl", [{"messages": chat} for chat in HELD_OUT])
+    (root / "text.txt").write_text("the king sleeps " * 30)
+    (root / "held.txt").write_text("the queen speaks " * 9)
+    return root
+
+
+@pytest.fixture(autouse=True)
+def in_files(files, monkeypatch):
+    monkeypatch.chdir(files)
+    with mock.patch.dict(os.environ):
+        yield
+
+
+def train(line, out):
+    return main(["train", *line.split(), "--out", str(out)])
+
+
+def loss_one_by_one(model, chats):
+    tokenizer, total, count = AutoTokenizer.from_pretrained("llama"), 0, 0
+    for chat in chats:
+        ids, labels = [], []
+        for m in chat:
+            parts = f"<turn>{m['role']}\n", f"{m['content']}<end>", "\n"
+            for at, own in enumerate(tokenizer(parts)["input_ids"]):
+                ids += own
+                labels += own if (at, m["role"]) == (1, "assistant") else [-100] * len(own)
+        logits, labels = model(torch.tensor([ids])).logits[0, :-1], torch.tensor(labels[1:])
+        total += torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
+        count += (labels != -100).sum()
+    return total / count
+
+
+@pytest.mark.parametrize(
+    ("family", "row_kind", "rows", "mesh"),
+    [
+        ("llama", "packed", 7, "dp=1"),
+        ("bloom", "padded", 14, "dp=1"),
+        pytest.param("llama", "packed", 7, "tp=2", marks=pytest.mark.slow),
+        pytest.param("llama", "packed", 7, "dp=2 --zero 3", marks=pytest.mark.slow),
+        pytest.param("llama", "packed", 7, "pp=2 --microbatches 3", marks=pytest.mark.slow),
+    ],
+)
+def test_training_equals_that_on_each_conversation_alone(tmp_path, family, row_kind, rows, mesh):
+    line = f"{family} chats.jsonl --eval-data held.jsonl --seq-len 128 --batch-size {rows}"
+    line += f" --steps 3 --lr 0.003 --weight-decay 0 --mesh {mesh}"
+    if mesh == "dp=1":
+        assert train(line, tmp_path) == 0
+    else:
+        result = meshwright("train", *line.split(), "--out", tmp_path)
+        assert result.returncode == 0, result.stderr
+    record = RunFolder(tmp_path).read_record()
+    assert (record.row_kind, record.tokens // 128 - record.eval_rows) == (row_kind, rows)
+    model = AutoModelForCausalLM.from_pretrained(family)
+    optimizer, losses, norms = torch.optim.AdamW(model.parameters(), 0.003, weight_decay=0), [], []
+    for _ in range(3):
+        (loss := loss_one_by_one(model, CHATS)).backward()
+        losses.append(loss.item())
+        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item())
+        optimizer.step()
+        optimizer.zero_grad()
+    assert metrics(tmp_path, "loss") == pytest.approx(losses, abs=1e-4)
+    assert metrics(tmp_path, "grad_norm") == pytest.approx(norms, rel=1e-4)
+    held_out = loss_one_by_one(model, HELD_OUT).item()
+    assert metrics(tmp_path, "eval_loss") == pytest.approx([held_out], abs=1e-4)
+    assert AutoTokenizer.from_pretrained(tmp_path).chat_template == CHATML
+
+
+def test_a_resume_makes_lost_tokens_again_and_needs_the_same_held_out_data(tmp_path, capsys):
+    line = "llama chats.jsonl --seq-len 128 --batch-size 2 --mesh dp=1 --save-every 2"
+    out = tmp_path / "broken"
+    assert train(f"{line} --eval-data held.jsonl --eval-every 2", out) == 0
+    whole = {name: metrics(out, name) for name in ("loss", "eval_loss")}
+    shutil.rmtree(RunFolder(out).checkpoint(4))
+    RunFolder(out).tokens.unlink()
+    for flags, message in [("", "give --eval-data"), ("--eval-data chats.jsonl", "with other")]:
+        assert train(f"{line} --resume --steps 5 {flags}", out) == 1
+        assert message in capsys.readouterr().err
+    assert train(f"{line} --resume --steps 5 --eval-data held.jsonl --eval-every 2", out) == 0
+    for name, values in whole.items():
+        assert metrics(out, name)[:-1] == pytest.approx(values, abs=1e-6)
+
+
+def test_held_out_text_is_all_evaluated_and_never_trained_on(tmp_path):
+    line = "plain text.txt --seq-len 7 --batch-size 3 --steps 2 --mesh dp=1 --eval-data held.txt"
+    assert train(line, tmp_path) == 0
+    folder, own = (
+        RunFolder(tmp_path),
+        make_tokenizer()(Path("text.txt").read_text().strip() + "<end>").input_ids,
+    )
+    record = folder.read_record()
+    trained = np.fromfile(folder.tokens, "<u4")[: (record.tokens // 7 - record.held_out_rows) * 7]
+    assert trained.tolist() == own[: len(own) // 7 * 7]
+    ids = torch.tensor(make_tokenizer()(Path("held.txt").read_text().strip() + "<end>").input_ids)
+    rows = ids[: len(ids) // 7 * 7].view(-1, 7)
+    loss = AutoModelForCausalLM.from_pretrained(tmp_path)(rows, labels=rows).loss.item()
+    assert metrics(tmp_path, "eval_loss") == pytest.approx([loss], abs=1e-4)
+
+
+def test_the_sample_marks_what_is_learnt_and_losses_are_counted(tmp_path, capsys):
+    long = "so. " * 60
+    pairs = [("the", "king\x1b"), ("a", long), (long, "b"), (long, "c"), ("d", ""), ("so.", "42")]
+    path = write_lines(tmp_path / "a.jsonl", [{"prompt": q, "completion": a} for q, a in pairs])
+    assert train(f"llama {path} --seq-len 64 --show-sample", tmp_path / "out") == 0
+    sample, said = capsys.readouterr()
+    assert "<turn>user\nthe<end>\n<turn>assistant\n⟦king\\x1b<end>⟧\n--- conversation 2" in sample
+    assert "<turn>user\nso.<end>\n<turn>assistant\n⟦42<end>⟧\n" in sample
+    assert "3 conversations in 2 rows" in said
+    assert f"1 cut at --seq-len 64 (first: {path}, line 2)" in said
+    assert f"2 left out, with no reply within --seq-len 64 (first: {path}, line 3)" in said
+    assert f"1 left out, with no reply to learn (first: {path}, line 5)" in said
+    assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("llama chats.jsonl --seq-len 8", "no conversation to learn from: 14 left out"),
+        ("plain chats.jsonl", "has no chat template"),
+        ("llama chats.jsonl --eval-data held.txt", "held.txt holds text, and DATA does not"),
+        ("llama text.txt --eval-data held.txt", "held.txt is too short"),
+        ("llama chats.jsonl --eval-data held.jsonl --eval-fraction 0.1", "give only one"),
+        ("llama chats.jsonl --eval-fraction 0.99", "holds out all rows"),
+        ("llama ..", "--out is inside .."),
+    ],
+)
+def test_bad_input_is_refused_before_any_rank_starts(tmp_path, capsys, line, message):
+    assert train(f"{line} --mesh dp=2", tmp_path / "out") == 1
+    assert message in capsys.readouterr().err.splitlines()[-1]
+    assert list(tmp_path.iterdir()) == []

@@ -1,0 +1,190 @@
+"""Conversations read the same from every format, as people save it; a bad record is named."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import shutil
+import tracemalloc
+
+import datasets
+import pandas as pd
+import pytest
+import zstandard
+from cli_support import write_lines
+
+from meshwright import limits
+from meshwright.cli.data.examples import read_examples
+from meshwright.cli.data.files import locate, unpacked
+from meshwright.errors import MeshwrightError
+
+# Most of these are what a reader that guesses types would change.
+PAIRS = [
+    ("Who, then; who?", 'The "king",\nof course.'),
+    ("2024-01-02", "007"),
+    ("NA", "null"),
+    ("text", "naïve 雪 🙂"),
+    ("1.50", "TRUE"),
+]
+CHATS = [[{"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in PAIRS]
+RECORDS = [{"messages": chat} for chat in CHATS]
+LINES = "".join(json.dumps(record) + "\n" for record in RECORDS)
+
+
+def examples(data, scratch, field=None):
+    return read_examples(unpacked(locate(str(data)).files, scratch), field)
+
+
+def read(path, content=None, field=None):
+    if content is not None:
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return [chat.messages for chat in examples(path, path.parent, field)]
+
+
+def table(header=("prompt", "completion"), rows=PAIRS, **dialect):
+    out = io.StringIO()
+    csv.writer(out, **{"lineterminator": "\n"} | dialect).writerows([header, *rows])
+    return out.getvalue()
+
+
+def share_gpt(question, answer):
+    return [{"from": "Human", "value": question}, {"from": "gpt", "value": answer}]
+
+
+PARQUET = pd.DataFrame(RECORDS).to_parquet()
+FORMS = {
+    "a.jsonl": LINES,
+    "sharegpt.json": json.dumps([{"conversations": share_gpt(*p)} for p in PAIRS], indent=1),
+    "pairs.json": json.dumps([{"Prompt": q, "Completion": a} for q, a in PAIRS]).encode("utf-16"),
+    "lists.json": json.dumps([{"prompt": [q], "completion": [a]} for q, a in CHATS]),
+    "last comma.json": f"\ufeff\n[{LINES.replace(chr(10), ',')}]\n",
+    "parts.jsonl": LINES.replace('"007"', '[{"type": "text", "text": "00"}, {"text": "7"}]'),
+    "a[1].CSV": table(),
+    "a.tsv": table(delimiter="\t"),
+    "excel.csv": ("sep=;\n" + table(delimiter=";")).replace("\n", "\r\n").encode("utf-8-sig"),
+    "unicode.txt": table(delimiter="\t").replace("\n", "\r\n").encode("utf-16"),
+    "mac.csv": table().replace("\n", "\r"),
+    "titled.csv": "Conversations,\n\nSaved on,2 May\n" + table((" PROMPT ", "Completion")),
+    "gaps.csv": table(rows=[PAIRS[0], (), ("", ""), *PAIRS[1:], (" ", "")]),
+    "index.csv": table(("", "completion", "prompt", ""), [(1, a, q, "") for q, a in PAIRS]),
+    "joined.csv": "\ufeff" + table(rows=PAIRS[:2]) + "\ufeff" + table(rows=PAIRS[2:]),
+    "cells.csv": table(["messages"], [[json.dumps(chat)] for chat in CHATS]),
+    "a[1].parquet": PARQUET,
+    "a.parquet.gz": gzip.compress(PARQUET),
+    "a.jsonl.GZ": gzip.compress(LINES.encode()),
+    "a.json.xz": lzma.compress(json.dumps(RECORDS).encode()),
+    "a.csv.bz2": bz2.compress(table().encode()),
+    "a.jsonl.zst": zstandard.compress(LINES.encode()),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_gives_the_same_conversations(tmp_path, name):
+    assert read(tmp_path / name, FORMS[name]) == CHATS
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+
+
+def test_fields_are_chosen_by_name(tmp_path, capsys):
+    assert read(tmp_path / "a.csv", table(("Q", "A")), "q,a") == CHATS
+    path = write_lines(tmp_path / "a.jsonl", [record | {"text": "so"} for record in RECORDS])
+    assert [piece.text for piece in examples(path, tmp_path)] == ["so"] * len(RECORDS)
+    assert capsys.readouterr().err.count("--text-field messages") == 1
+    assert read(path, field="messages") == CHATS
+
+
+def test_which_replies_are_learnt(tmp_path):
+    (question, answer), other = CHATS[:2]
+    records = [
+        {"messages": [question, answer, *other], "system": "Be brief."},
+        {"prompt": [question, answer, question], "completion": [answer]},
+        {"messages": [question, answer | {"weight": 0}, *other]},
+        {"prompt": "Well?", "completion": " "},
+    ]
+    chats = list(examples(write_lines(tmp_path / "a.jsonl", records), tmp_path))
+    assert [sorted(chat.learnt) for chat in chats] == [[2, 4], [3], [3], []]
+    assert chats[0].messages[0] == {"role": "system", "content": "Be brief."}
+
+
+def test_a_folder_gives_one_split_and_says_what_it_leaves_out(tmp_path, capsys):
+    (folder := tmp_path / "data").mkdir()
+    for name, records in {
+        "train-1": RECORDS[:2],
+        "train-2": RECORDS[2:4],
+        "test": RECORDS[4:],
+    }.items():
+        write_lines(folder / f"{name}.jsonl", records)
+    assert read(folder) == CHATS[:4]
+    assert "leaves out test.jsonl" in capsys.readouterr().err
+    assert read(tmp_path / "data:test") == CHATS[4:]
+    for kind in ("zip", "gztar"):
+        assert read(tmp_path / shutil.make_archive(tmp_path / "all", kind, folder)) == CHATS[:4]
+    datasets.Dataset.from_list(RECORDS).save_to_disk(tmp_path / "saved")
+    assert read(tmp_path / "saved") == CHATS
+    (folder / "train-2.jsonl").write_text(LINES + "{")
+    with pytest.raises(MeshwrightError, match="data/train-2.jsonl, line 6 is not JSON"):
+        read(folder)
+
+
+MANY = table(rows=[("a", "b")] * 600)
+BAD = [
+    (
+        "a.jsonl",
+        LINES + '{"messages": [{"role": "narrator", "content": ""}]}',
+        "line 6, message 1 has the role",
+    ),
+    ("a.jsonl", '{"messages": [{"role": "user", "text": "a"}]}', "needs role and content"),
+    ("a.jsonl", '{"messages": [{"role": "user", "content": [{"image": "a"}]}]}', "must be text"),
+    ("a.jsonl", '{"messages": null}', "line 1: the conversation must be a list, not null"),
+    ("a.jsonl", '{"prompt": "a", "completion": 7}', "the completion must be a string"),
+    ("a.jsonl", LINES + '{"text": "a"}', "line 6 is text, and the data before it is conv"),
+    ("a.json", f"[{json.dumps(RECORDS[0])},\n{{'a': 1}}]", r"record 2 \(line 2\) is not JSON"),
+    ("a.json", json.dumps(RECORDS)[:-1], "record 5 .* is cut off"),
+    ("a.json", json.dumps(RECORDS)[:-9], "record 5 .* is not JSON"),
+    ("a.json", json.dumps(RECORDS) * 2, "goes on after the array's end"),
+    ("a.json", "[" * 5000, "record 1 .* is not JSON"),
+    ("a.csv", "Title\n\n" + MANY + "a,b,c\n", "row 604 has more cells than the header"),
+    ("a.csv", "prompt,completion\na,b,c,d\n", "row 2 has more cells"),
+    ("a.csv", MANY + '"So," he said,b\n' + "a,b\n" * 9, "row 602 cannot be read"),
+    ("a.csv", MANY + 'a,"b\n' + "a,b\n" * 9, "row 602 cannot be read"),
+    ("a.csv", MANY.encode() + b"caf\xe9,b", "line 602 is not UTF-8"),
+    ("a.csv", table(("question", "answer")), "no header with .*--text-field.*question,answer"),
+    ("a.csv", "prompt,completion,prompt\na,b,c", "row 2 has two columns named 'prompt'"),
+    ("a.csv", table(["messages"], [[CHATS[1]]]), "row 2: the conversation is not JSON"),
+    ("a.xlsx", b"PK", "save its sheet as CSV"),
+    ("a.parquet", PARQUET[:-20], "cannot read .*a.parquet"),
+    ("a.parquet", pd.DataFrame({"prompt": "a", "completion": ["b", None]}).to_parquet(), "row 2"),
+    ("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], "cannot unpack .*a.jsonl.gz"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "message"), BAD, ids=[case[2] for case in BAD])
+def test_a_bad_record_is_named(tmp_path, name, content, message):
+    with pytest.raises(MeshwrightError, match=message) as caught:
+        read(tmp_path / name, content)
+    assert str(tmp_path / name) in str(caught.value)
+
+
+def test_a_record_of_an_array_may_be_long_up_to_the_limit(tmp_path, monkeypatch):
+    long = [[{"role": "user", "content": "雪 \\" * size}] for size in range(1, 40_000, 3001)]
+    assert read(tmp_path / "a.json", json.dumps([{"messages": chat} for chat in long])) == long
+    monkeypatch.setattr(limits, "JSON_BYTES", 50_000)
+    with pytest.raises(MeshwrightError, match="longer than the limit of 50,000"):
+        read(tmp_path / "a.json")
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.csv"])
+def test_memory_does_not_grow_with_the_file(tmp_path, name):
+    def peak(count):
+        pairs = [("the king " * 200, "sleeps")] * count
+        records = [{"prompt": question, "completion": answer} for question, answer in pairs]
+        (tmp_path / name).write_text(table(rows=pairs) if ".csv" in name else json.dumps(records))
+        tracemalloc.start()
+        try:
+            assert sum(1 for _ in examples(tmp_path / name, tmp_path)) == count
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(1800) < 1.3 * peak(600)
