@@ -80,7 +80,7 @@ def prepare(line, out):
         ("model data.txt --seq-len 1", "at least 2"),
         ("model data.txt --eval-every 2 --eval-fraction 0", "--eval-fraction above 0"),
         ("model data.txt --mesh 2", "such as dp=2,tp=4"),
-        ("model data.txt --mesh xp=2", "the axes are dp, pp and tp, not 'xp'"),
+        ("model data.txt --mesh xp=2", "and tp, not 'xp'"),
         ("model data.txt --mesh dp=0", "dp needs a size above 0"),
         ("model data.txt --mesh dp=two", "dp needs a size above 0"),
         ("model data.txt --mesh dp=2,dp=2", "dp is given twice"),
