@@ -159,6 +159,25 @@ def test_rewrite_idioms():
     )
 
 
+def test_chunk_head():
+    loss = lambda model, x: F.cross_entropy(model(x), x.argmax(1))
+    assert_expected_inline(after("chunk_head", nn.Linear(4, 4096, False), loss_fn=loss), """\
+- F  %1 = mm(batch0, %0)
+- F  %3 = _log_softmax(%1)
+- F  %4, %5 = nll_loss_forward(%3, %2)
+- B  %7 = nll_loss_backward(%6, %3, %2, %5)
+- B  %8 = _log_softmax_backward_data(%7, %3)
+- B  %9 = t(%8)
+- B  %10 = mm(%9, batch0)
++ F  %13 = ne(%2)
++ F  %5 = sum(%13)
++ F  %14 = div(%6, %5)
++ F  %15 = t(%0)
++ F  %16, %10 = head_loss(batch0, %15, %2, %14)
++ F  %4 = div(%16, %5)
+""")
+
+
 def test_recompute():
     """The mask is made again from its key, which is not drawn again."""
     model = nn.Sequential(nn.Sequential(*layers(), nn.Tanh(), nn.Dropout(0.5)))

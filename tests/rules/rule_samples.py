@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from meshwright.rules.attention import tiled_attention, tiled_attention_backward
 from meshwright.rules.call import map_leaves
+from meshwright.rules.head import head_loss
 from meshwright.rules.masks import Term, mask_spans, write_recipe
 from meshwright.rules.table import rule_for
 
@@ -196,6 +197,8 @@ def indexing():
 
 
 def losses():
+    target = torch.tensor([1, -100, 0, 3, 2])
+    yield head_loss, c(5, 3), c(4, 3), c(4), target, -100, c(), [True] * 3
     for reduction in ("mean", "sum", "none"):
         for weight in (None, c(7).abs()):
             for shape in ((5,), (3, 2, 4), ()):

@@ -15,6 +15,7 @@ from meshwright.compiler.codegen.lower import Lowering
 from meshwright.compiler.pipeline.stages import assign_stages
 from meshwright.compiler.pipeline.timing import Timing, time_step
 from meshwright.compiler.pipeline.unroll import on_ranks, unroll
+from meshwright.compiler.rewrites.head import chunk_head
 from meshwright.compiler.rewrites.idioms import rewrite_idioms
 from meshwright.compiler.rewrites.masks import rewrite_masks
 from meshwright.compiler.rewrites.recompute import recompute
@@ -35,6 +36,7 @@ STEP_PASSES: tuple[Pass, ...] = (
     simplify,
     rewrite_masks,
     rewrite_idioms,
+    chunk_head,
     recompute,
     widen_sums,
     propagate,

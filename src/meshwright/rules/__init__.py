@@ -7,6 +7,7 @@ from meshwright.rules import (  # noqa: F401
     convolution,
     cuda,
     factories,
+    head,
     indexing,
     losses,
     matmul,

@@ -23,10 +23,11 @@ from meshwright.compiler.codegen.lower import Lowering
 from meshwright.errors import MeshwrightError
 from meshwright.rules.attention import tiled_attention, tiled_attention_backward
 from meshwright.rules.call import hashable, map_leaves
+from meshwright.rules.head import head_loss
 from meshwright.rules.masks import mask_spans
 
 _FEWEST_OPS = 4
-_READ_VALUES = (mask_spans, tiled_attention, tiled_attention_backward)
+_READ_VALUES = (head_loss, mask_spans, tiled_attention, tiled_attention_backward)
 _LAYER = re.compile(r"(^|.*?\.)\d+(?=\.|$)")
 _compiled: dict[Hashable, Callable[..., Any]] = {}
 

@@ -36,7 +36,7 @@ _COMMUTATIVE = (aten.add.Tensor, aten.mul.Tensor)
 _ALLOCATING_OPS = """
     mm bmm addmm add sub mul div neg exp pow sum cat silu silu_backward gelu gelu_backward embedding
     embedding_dense_backward slice_backward nll_loss_backward rsqrt tanh _log_softmax_backward_data
-    _softmax_backward_data _log_softmax fused _to_copy
+    _softmax_backward_data _log_softmax fused _to_copy head_loss
 """
 _ALLOCATES = frozenset(_ALLOCATING_OPS.split())
 """Ops whose results are known to have dense memory of their own."""
@@ -44,7 +44,7 @@ _ANY_STRIDES_OPS = """
     mm bmm addmm baddbmm _grouped_mm convolution convolution_backward sum mean amax cat stack
     slice_backward select_backward index index_select gather embedding _to_copy empty_like
     zeros_like ones_like full_like new_zeros new_ones new_empty uniform mask constrain
-    constrain_rows rand_like
+    constrain_rows rand_like head_loss
 """
 _ANY_STRIDES = frozenset(_ANY_STRIDES_OPS.split())
 """With views, pointwise ops and attention, the ops that are known to read any strides rightly."""

@@ -16,6 +16,8 @@ def flops(node: Node) -> int:
     name, shapes = node.name, [operand.shape for operand in node.operands]
     if name in ("mm", "bmm", "addmm", "baddbmm"):
         return 2 * node.made[0].numel * shapes[-1][-2]
+    if name == "head_loss":
+        return 2 * node.operands[0].numel * shapes[1][0] * (1 + sum(node.args[-1][:2]))
     if name == "_grouped_mm":
         return 2 * node.operands[0].numel * shapes[1][-1]
     if name == "convolution":

@@ -1,0 +1,100 @@
+"""A model's head with its cross-entropy, a chunk of rows at a time: the logits never exist whole.
+
+The loss's gradient is known before forward runs, so each chunk's gradients are made at once.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshwright._torch import FakeTensor
+from meshwright.rules.call import OpCall
+from meshwright.rules.signature import WHOLE, Kernel, Signature, dim
+from meshwright.rules.table import rule
+
+_library = torch.library.Library("meshwright", "FRAGMENT")
+_library.define(
+    "head_loss(Tensor hidden, Tensor weight, Tensor? bias, Tensor target, int ignore_index, "
+    "Tensor? grad, bool[3] output_mask) -> (Tensor, Tensor, Tensor, Tensor)"
+)
+head_loss = torch.ops.meshwright.head_loss.default
+
+_CHUNK_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 29}
+_FEWEST_ROWS = 256
+"""Each chunk passes over the weight and its gradient, which must not cost more than its product."""
+
+
+def _head_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    ignore_index: int,
+    grad: Tensor | None,
+    output_mask: list[bool],
+) -> tuple[Any, ...]:
+    """The sum of the rows' losses; and as far as wanted, the gradients of `hidden`, `weight` and
+    `bias`, given that sum's. `weight` is [classes, features].
+    """
+    shape, is_counted, picked = hidden.shape, target != ignore_index, None
+    if target.is_cpu and not isinstance(target, FakeTensor) and is_counted.float().mean() < 0.95:
+        picked = is_counted.nonzero()[:, 0]  # a GPU would have to be waited for
+        hidden, target, is_counted = hidden[picked], target[picked], is_counted[picked]
+    classes, wide = target.where(is_counted, 0), torch.promote_types(hidden.dtype, torch.float32)
+    losses = hidden.new_zeros(len(hidden), dtype=wide)
+    grad_hidden = hidden.new_empty(hidden.shape) if output_mask[0] else None
+    grad_weight: Any = None
+    grad_bias = weight.new_zeros(len(weight), dtype=wide) if output_mask[2] else None
+    size = max(_FEWEST_ROWS, _CHUNK_ELEMENTS[hidden.device.type] // len(weight))
+    buffer = hidden.new_empty(min(size, len(hidden)), len(weight))
+    for start in range(0, max(1, len(hidden)), size):
+        rows = slice(start, start + size)
+        inputs, right = hidden[rows], classes[rows, None]
+        scores = torch.mm(inputs, weight.t(), out=buffer[: len(inputs)])
+        scores = (scores if bias is None else scores.add_(bias)).to(wide)
+        scores = torch.log_softmax(scores, 1, out=scores if scores.is_cpu else None)
+        losses[rows] = -scores.gather(1, right)[:, 0]
+        if grad is None:
+            continue
+        factors = torch.where(is_counted[rows, None], grad, 0).to(wide)
+        scores.exp_().scatter_add_(1, right, -torch.ones_like(factors))
+        if is_scaled := scores.dtype != hidden.dtype or grad_bias is not None:
+            scores.mul_(factors)  # before it is rounded; otherwise on the small side of a product
+        if grad_bias is not None:
+            grad_bias += scores.sum(0)
+        scores = scores.to(hidden.dtype)
+        if grad_hidden is not None:
+            torch.mm(scores, weight, out=grad_hidden[rows]).mul_(1 if is_scaled else factors)
+        if output_mask[1]:
+            grad_weight = _plus_product(grad_weight, scores.t(), inputs, factors, is_scaled, wide)
+    if picked is not None and grad_hidden is not None:
+        grad_hidden = grad_hidden.new_zeros(shape).index_copy_(0, picked, grad_hidden)
+    narrowed = [
+        None if each is None else each.to(hidden.dtype) for each in (grad_weight, grad_bias)
+    ]
+    return losses.where(is_counted, 0).sum(), grad_hidden, *narrowed
+
+
+def _plus_product(
+    total: Tensor | None, left: Tensor, right: Tensor, factors: Tensor, is_scaled: bool, wide: Any
+) -> Tensor:
+    right = right if is_scaled else right * factors
+    if total is None:
+        return left @ right
+    return total.addmm_(left, right) if left.dtype == wide else total.to(wide).add_(left @ right)
+
+
+_library.impl("head_loss", _head_loss, "CompositeExplicitAutograd")
+
+
+@rule("meshwright::head_loss")
+def head(call: OpCall) -> Signature:
+    rows, matrix = [dim("row"), WHOLE], [WHOLE, WHOLE]
+    return Signature(
+        call.given(hidden=rows, weight=matrix, bias=[WHOLE], target=rows[:1], grad=[]),
+        [[], rows, matrix, [WHOLE]],
+        local=lambda site: Kernel(_head_loss),
+    )
