@@ -161,7 +161,9 @@ def test_rewrite_idioms():
 
 def test_chunk_head():
     loss = lambda model, x: F.cross_entropy(model(x), x.argmax(1))
-    assert_expected_inline(after("chunk_head", nn.Linear(4, 4096, False), loss_fn=loss), """\
+    assert_expected_inline(
+        after("chunk_head", nn.Linear(4, 4096, False), loss_fn=loss),
+        """\
 - F  %1 = mm(batch0, %0)
 - F  %3 = _log_softmax(%1)
 - F  %4, %5 = nll_loss_forward(%3, %2)
@@ -175,7 +177,8 @@ def test_chunk_head():
 + F  %15 = t(%0)
 + F  %16, %10 = head_loss(batch0, %15, %2, %14)
 + F  %4 = div(%16, %5)
-""")
+""",
+    )
 
 
 def test_recompute():
