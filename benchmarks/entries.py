@@ -61,6 +61,7 @@ ENTRIES = {
     "mw-dp": Entry("dp, static", partial(static, axis="dp"), "ddp"),
     "mw-dp-compile": Entry("dp, compiled", partial(static, axis="dp", compile=True), "ddp-compile"),
     "mw-zero3": Entry("ZeRO-3, static", partial(static, axis="dp", zero=3), "fsdp2"),
+    "mw-ep": Entry("ep, static", partial(static, axis="ep"), "ddp"),
     "mw-tp": Entry("tp, static", partial(static, axis="tp"), "torch-tp"),
     "mw-cp": Entry("cp, static", partial(static, axis="cp"), "alone"),
     "mw-tp-eager": Entry("tp, eager", partial(eager, axis="tp"), "torch-tp"),

@@ -1,4 +1,4 @@
-"""Plans for Llama 3.1 on H100s, with no GPU: python THIS_FILE [search] [published]
+"""Plans for large models on H100s, with no GPU: python THIS_FILE [search] [published]
 
 `search` runs `meshwright plan` and measures the command. `published` predicts the plans of
 torchtitan's benchmarks of December 2024 (docs/benchmarks/llama3_h100_202412_torchtitan.md there).
@@ -21,6 +21,7 @@ from meshwright.cli import pretrained
 
 LENGTH, GIB = 8192, 2**30
 SEARCHES = [("8b", 8, 16), ("70b", 256, 512), ("405b", 1024, 256)]
+SEARCHES += [("qwen3-30b-a3b", 8, 16), ("deepseek-v3", 256, 512)]
 """Size, devices and rows."""
 LAYERS = ("model.layers.*",)
 SHARDED = {"tp": 8, "zero": 3, "sequence": True, "recompute": LAYERS}
@@ -36,7 +37,8 @@ PUBLISHED = [
 
 
 def config_path(size):
-    return str(Path(__file__).with_name("configs") / f"llama-3.1-{size}.json")
+    name = f"llama-3.1-{size}" if size[0].isdigit() else size
+    return str(Path(__file__).with_name("configs") / f"{name}.json")
 
 
 def search(size, devices, rows):

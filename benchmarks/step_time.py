@@ -35,16 +35,20 @@ from peers import UnsupportedError
 from workloads import WORKLOADS
 
 ROUNDS = {"small": 60, "medium": 15, "vocabulary": 7, "long": 7, "packed": 7, "smollm2": 7}
+ROUNDS["experts"] = 30
 DEFAULT_WORKLOADS = {
-    "cpu": ["small", "medium", "vocabulary", "long", "packed"],
+    "cpu": ["small", "medium", "vocabulary", "long", "packed", "experts"],
     "cuda": ["medium", "smollm2"],
 }
 # All entries are alive at once, and all of them at this size would take over 40 GB.
 DEFAULT_ENTRIES = {"smollm2": ["floor", "ddp", "fsdp2", "torch-tp", "mw-dp", "mw-zero3", "mw-tp"]}
 DEFAULT_ENTRIES |= {"long": ["alone", "torch-tp", "mw-tp", "mw-cp"], "packed": ["ddp", "mw-dp"]}
 DEFAULT_ENTRIES |= {"vocabulary": ["floor", "ddp", "mw-dp", "mw-tp"]}
+DEFAULT_ENTRIES |= {"experts": ["ddp", "fsdp2", "mw-dp", "mw-ep", "mw-tp", "mw-pp"]}
 # DeepSpeed patches PyTorch for the whole process, so it races only when it is named.
-USUAL_ENTRIES = [name for name in ENTRIES if not name.startswith(("deepspeed", "alone", "mw-cp"))]
+USUAL_ENTRIES = [
+    name for name in ENTRIES if not name.startswith(("deepspeed", "alone", "mw-cp", "mw-ep"))
+]
 ON_ONE_RANK = ["floor", "ddp", "ddp-compile", "mw-dp", "mw-dp-compile"]
 
 
@@ -147,7 +151,11 @@ def main():
     WORKLOADS["small"].model()(**WORKLOADS["small"].batch(0)).loss.backward()
     for name in args.workloads or DEFAULT_WORKLOADS[args.device]:
         workload = WORKLOADS[name].on_gpus(ranks) if on_gpus else WORKLOADS[name]
-        usual = USUAL_ENTRIES if on_gpus else DEFAULT_ENTRIES.get(name, USUAL_ENTRIES)
+        usual = (
+            USUAL_ENTRIES
+            if on_gpus and not workload.experts
+            else DEFAULT_ENTRIES.get(name, USUAL_ENTRIES)
+        )
         names = dict.fromkeys(args.entries or (usual if ranks > 1 else ON_ONE_RANK))
         rounds = args.rounds or ROUNDS[name]
         results, skipped = race(workload, names, args.warm_up, rounds)

@@ -2,9 +2,10 @@
 
 import random
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3MoeConfig
 
 
 def microbatches(stages):
@@ -26,6 +27,8 @@ class Workload:
     tied: bool = False
     documents: tuple[int, ...] = ()
     """The lengths that are packed into each row, in an order that changes."""
+    experts: int = 0
+    """With any, it is a Qwen3-MoE whose experts are `mlp` wide, and each token goes to two."""
     device: str = "cpu"
     """On "cuda", every entry computes in bf16 over fp32 weights."""
 
@@ -37,7 +40,9 @@ class Workload:
         return torch.autocast(self.device, torch.bfloat16, enabled=self.device == "cuda")
 
     def config(self):
-        return LlamaConfig(
+        mixture = {"num_experts": self.experts, "moe_intermediate_size": self.mlp}
+        kind = partial(Qwen3MoeConfig, num_experts_per_tok=2, **mixture)
+        return (kind if self.experts else LlamaConfig)(
             hidden_size=self.hidden,
             intermediate_size=self.mlp or int(2.75 * self.hidden),
             num_hidden_layers=self.layers,
@@ -50,7 +55,7 @@ class Workload:
 
     def model(self):
         torch.manual_seed(0)
-        return LlamaForCausalLM(self.config()).to(self.device).train()
+        return AutoModelForCausalLM.from_config(self.config()).to(self.device).train()
 
     def batch(self, step):
         """Four batches in turn: the loss then falls, so that a wrong update shows in it."""
@@ -72,6 +77,7 @@ WORKLOADS = {
     "packed": Workload(
         256, 2, 2048, rows=2, length=4096, documents=(1196, 900, 700, 580, 460, 260)
     ),
+    "experts": Workload(256, 4, 2048, rows=8, length=128, mlp=256, experts=16),
     # The shape of SmolLM2-135M.
     "smollm2": Workload(
         576, 30, 49152, rows=4, length=128, heads=9, kv_heads=3, mlp=1536, tied=True

@@ -169,3 +169,15 @@ def test_a_sample_of_the_plans_passes_verify():
 @pytest.mark.parametrize(("devices", "count"), [(3, 3), (4, 6)])
 def test_a_wider_sample_of_the_plans_passes_verify(name, devices, count):
     check_sample(name, devices, count, num_hidden_layers=4)
+
+
+def test_a_mixtures_experts_are_dealt_out_and_their_tokens_are_counted():
+    with torch.device("meta"):
+        model = zoo.build("mixtral", num_hidden_layers=1, intermediate_size=8192)
+    planner = predictor(model, zoo.batch("mixtral", rows=4, padded=False), 2, "a100")
+    findings = Search(planner, space_of(planner)).run(meshes=4)
+    best = {choice.describe()[0]: findings.predictions[choice] for choice in findings.ranking()}
+    assert best["ep=2"].seconds < best["dp=2"].seconds
+    # 14 tokens of 32 floats go to 2 experts each. Half leave the rank, in each of 4 journeys.
+    assert best["ep=2"].ranks[0].traffic["all_to_all[ep]"][:2] == (4, 4 * 14 * 32 * 4)
+    assert all(findings.bounds[c].seconds <= p.seconds for c, p in findings.predictions.items())

@@ -89,31 +89,70 @@ def with_batch_norm():
     return mlp(normalized=True)
 
 
-def balanced_experts():
-    return zoo.build("mixtral", output_router_logits=True, num_hidden_layers=1)
+def test_a_layer_that_mixes_rows_is_refused():
+    run_ranks(2, _refused, with_batch_norm, labelled(8)[0], mean, " in 1")
 
 
+def tempered():
+    model = mlp()
+    model.temperature = nn.Parameter(torch.tensor(0.3))
+    return model
+
+
+def both_ways(model, batch):
+    """As CLIP's loss, with a weight of its own."""
+    left, right = (functional.normalize(model(x)) for x in (batch[0], batch[0].flip(1)))
+    logits, pairs = left @ right.T * model.temperature.exp(), torch.arange(len(left))
+    return functional.cross_entropy(logits, pairs) + functional.cross_entropy(logits.T, pairs)
+
+
+def preference(model, batch):
+    """As DPO's, on the chosen rows followed by the rejected ones."""
+    chosen, rejected = model(batch[0]).log_softmax(1).gather(1, batch[1][:, None]).chunk(2)
+    return -functional.logsigmoid(chosen - rejected).mean() + 0.1 * regularized(model, batch)
+
+
+def standardized(model, batch):
+    scores = model(batch[0])
+    return functional.cross_entropy((scores - scores.mean(0)) / scores.std(0), batch[1])
+
+
+def ranked(model, batch):
+    return model(batch[0]).sum(1).sort().values.cumsum(0).square().mean()
+
+
+MIXING = [contrastive, root_of_mean, worst_row, both_ways, preference, standardized, ranked]
+
+
+@pytest.mark.parametrize("loss_fn", MIXING)
 @pytest.mark.parametrize(
-    ("build", "loss_fn", "message"),
-    [
-        (with_batch_norm, mean, " in 1"),
-        (mlp, contrastive, "the root module"),
-        (mlp, root_of_mean, "the root module"),
-        (mlp, worst_row, "the root module"),
-        (balanced_experts, None, ""),
-    ],
+    ("axes", "options"),
+    [({"dp": 2}, {"zero": 3}), ({"pp": 2}, {"schedule": "zero-bubble"})],
+    ids=short_id,
 )
-def test_what_mixes_rows_is_refused(build, loss_fn, message):
-    batch = labelled(8)[0] if loss_fn else zoo.batch("mixtral")
-    run_ranks(2, _refused, build, batch, loss_fn, message)
+def test_losses_that_mix_rows_are_exact(loss_fn, axes, options):
+    plan = mw.Plan(microbatches=3, **options)
+    check_model(tempered, labelled(8, 8), axes, plan, loss_fn=loss_fn)
 
 
-def _each_part_on_its_own(setting):
+def balanced_experts():
+    options = {"output_router_logits": True, "router_aux_loss_coef": 1.0}
+    return zoo.build("mixtral", num_hidden_layers=4, **options)
+
+
+@pytest.mark.parametrize(("schedule", "padded"), [("interleaved", True), ("zero-bubble-v", False)])
+def test_a_balancing_loss_is_the_whole_batchs(schedule, padded):
+    batches = [zoo.batch("mixtral", padded=padded)]
+    plan = mw.Plan(microbatches=3, schedule=schedule)
+    check_model(balanced_experts, batches, {"pp": 2}, plan)
+
+
+def _each_part_on_its_own(setting, normalized):
     def by_parts(model, batch):
         parts = zip(*(tensor.split([3, 3, 2]) for tensor in batch))
         return sum(contrastive(model, part) * len(part[0]) / 8 for part in parts)
 
-    model, batches = with_batch_norm(), labelled(8, 8)
+    model, batches = mlp(normalized), labelled(8, 8)
     loss_fn = contrastive if setting.axes else by_parts
     train = setting.prepare(model, oracle.sgd(model), batches[0], loss_fn)
     return [train(batch) for batch in batches], dict(model.state_dict())
@@ -126,4 +165,4 @@ def _each_part_on_its_own(setting):
 )
 def test_exact_false_treats_each_microbatch_as_a_batch(axes, schedule):
     plan = mw.Plan(microbatches=3, exact=False, schedule=schedule)
-    check_script(_each_part_on_its_own, axes, plan, "static")
+    check_script(_each_part_on_its_own, axes, plan, "static", args=("pp" in axes,))

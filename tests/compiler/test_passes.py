@@ -302,3 +302,79 @@ def test_bucket():
 + B  %10, %14 = wait(%16)
 """,
     )
+
+
+class Stacked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = (nn.Parameter(torch.ones(2, 8, 8)) for _ in range(2))
+
+    def forward(self, x):
+        experts, order = x.argmax(1).sort()
+        ends = experts.float().histc(2, 0, 1).cumsum(0, dtype=torch.int32)
+        hidden = F.grouped_mm(x[order], self.up, offs=ends).tanh()
+        return torch.empty_like(x).index_copy(0, order, F.grouped_mm(hidden, self.down, offs=ends))
+
+
+def test_route_experts():
+    stacked = Stacked().bfloat16()
+    assert_expected_inline(
+        after("route_experts", stacked, batch=torch.ones(5, 8).bfloat16()),
+        """\
+- F  %1, %2 = sort(%0)
+- F  %3 = _to_copy(%1)
+- F  %4 = histc(%3)
+- F  %5 = cumsum(%4)
+- F  %6 = index(batch0, %2)
+- F  %7 = _grouped_mm(%6, up, %5)
+- F  %8 = tanh(%7)
+- F  %9 = empty_like(batch0)
+- F  %10 = _grouped_mm(%8, down, %5)
+- F  %11 = index_copy(%9, %2, %10)
+- F  %12 = sum(%11)
++ F  %24 = routed_mm(batch0, up, %0)
++ F  %8 = tanh(%24)
++ F  %25 = routed_mm(%8, down, %0)
++ F  %12 = sum(%25)
+- B  %15 = index_select(%14, %2)
+- B  %16 = expand(%15)
+- B  %17 = transpose(%8)
+- B  %18 = _grouped_mm(%17, %16, %5)
++ B  %16 = expand(%14)
++ B  %26 = routed_outer(%8, %16, %0)
+- B  %20 = _grouped_mm(%16, %19, %5)
+- B  %21 = tanh_backward(%20, %8)
+- B  %22 = transpose(%6)
+- B  %23 = _grouped_mm(%22, %21, %5)
++ B  %27 = routed_mm(%16, %19, %0)
++ B  %21 = tanh_backward(%27, %8)
++ B  %28 = routed_outer(batch0, %21, %0)
+""",
+    )
+
+
+def test_dispatch_tokens():
+    stacked = Stacked().bfloat16()
+    assert_expected_inline(
+        after("dispatch_tokens", stacked, {"ep": 2}, batch=torch.ones(5, 8).bfloat16()),
+        """\
+- F  %1 = routed_mm(batch0, up, %0)       ep:dim0=3+2
+- F  %2 = tanh(%1)                        ep:dim0=3+2
+- F  %3 = routed_mm(%2, down, %0)         ep:dim0=3+2
++ F  %13, %14, %15 = route(%0)            ep:dim0=3+2
++ F  %16 = dispatch(batch0, %13)          ep:dim0=3+2
++ F  %17 = grouped_mm(%16, up, %15)       ep:dim0=3+2
++ F  %18 = tanh(%17)                      ep:dim0=3+2
++ F  %19 = grouped_mm(%18, down, %15)     ep:dim0=3+2
++ F  %3 = combine(%19, %13)               ep:dim0=3+2
+- B  %8 = routed_outer(%2, %7, %0)        ep:dim0=1+1
++ B  %20 = dispatch(%7, %13)              ep:dim0=3+2
++ B  %8 = grouped_outer(%18, %20, %15)    ep:dim0=1+1
+- B  %10 = routed_mm(%7, %9, %0)          ep:dim0=3+2
+- B  %11 = tanh_backward(%10, %2)         ep:dim0=3+2
+- B  %12 = routed_outer(batch0, %11, %0)  ep:dim0=1+1
++ B  %21 = grouped_mm(%20, %9, %15)       ep:dim0=3+2
++ B  %22 = tanh_backward(%21, %18)        ep:dim0=3+2
++ B  %12 = grouped_outer(%16, %22, %15)   ep:dim0=1+1
+""",
+    )

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from meshwright.rules.attention import tiled_attention, tiled_attention_backward
 from meshwright.rules.call import map_leaves
+from meshwright.rules.experts import routed_mm, routed_outer
 from meshwright.rules.head import head_loss
 from meshwright.rules.masks import Term, mask_spans, write_recipe
 from meshwright.rules.table import rule_for
@@ -120,6 +121,15 @@ def reductions():
         yield getattr(torch, name)(x(3, 5), 1)
     yield from (x(3, 5).sort(), x(3, 5).topk(2), x(3, 5).topk(1, 0), F.glu(x(3, 4)))
     yield from (c(3, 5).sort(stable=True), c(3, 5).histc(4, -1, 1))
+    yield from (
+        torch.fft.fftn(x(3, 4, 5), dim=(1, 2)).real,
+        torch.fft.irfft(torch.fft.rfft(x(3, 6))),
+    )
+    yield from (torch.fft.fft(x(3, 4, dtype=torch.complex128)).real, x(3, 7, 2).unfold(1, 3, 2))
+    yield from (
+        torch.searchsorted(c(*rows, 6).cumsum(-1).sort()[0], c(3, 4)) for rows in ((), (3,))
+    )
+    yield torch.bucketize(c(3, 4), c(6).sort()[0])
 
 
 def products():
@@ -131,6 +141,8 @@ def products():
     yield torch._grouped_mm(f(8, 12), f(3, 20, 12).transpose(1, 2), offsets)
     yield from (torch._grouped_mm(f(3, 4, 12), f(12, 8), offsets),)
     yield torch._grouped_mm(f(3, 4, 12), f(3, 12, 8))
+    yield routed_mm, c(7, 4), c(3, 4, 5), i(3, 7)
+    yield routed_outer, c(7, 4), c(7, 5), i(3, 7), 3
 
 
 def attention():
@@ -185,6 +197,7 @@ def indexing():
     once = torch.rand(3, 5).argsort()[:, :2]
     yield from (x(3, 5).scatter(1, once, x(3, 2)), x(3, 5).scatter(1, once, 2.0))
     yield from (x(3, 5).scatter_add(1, i(5, 3, 7), x(3, 7)), c(4, 5).scatter(1, once, c(3, 4)))
+    yield c(4).scatter_add(0, i(4, 9), c(9))
     yield from (x(3, 5).scatter_reduce(1, once, x(3, 2), "amax"), x(3, 5).index_select(1, i(5, 7)))
     yield from (x(3, 5).index_add(1, i(5, 4), x(3, 4)), x(3, 5).index_fill(0, i(3, 2), x()))
     yield from (c(3, 5).index_copy_(1, once[0], c(3, 2)), x(3, 5).index_fill(0, i(3, 2), 2.0))

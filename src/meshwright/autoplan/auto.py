@@ -93,4 +93,4 @@ def space_of(predictor: Predictor, fixed: Mapping[str, Any] | None = None) -> Sp
     recomputes = recompute_choices(predictor.whole.model, predictor.stacks)
     # `tp` may span a host, and CPU ranks all count as one host's, however many they are.
     parts, per_host = len(predictor.parts), min(predictor.cluster.per_host, limits.RANKS_ON_A_HOST)
-    return Space(predictor.rows, parts, per_host, recomputes, fixed or {})
+    return Space(predictor.rows, parts, per_host, recomputes, fixed or {}, predictor.experts)

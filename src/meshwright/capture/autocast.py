@@ -6,6 +6,9 @@ a capture are passed on as they are.
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any
 
@@ -17,21 +20,37 @@ from meshwright.tensor.sharded import ShardedTensor
 
 _LOOPED = "transformers::grouped_mm_fallback"
 """What transformers calls, when it is traced, for weights that are not bf16."""
+_devices = ContextVar[tuple[str, ...]]("autocast_devices", default=("cuda",))
 _libraries = {name: torch.library.Library(name, "IMPL") for name in ("aten", "transformers")}
 
 
 @cache
-def autocast_grouped_products() -> None:
+def autocast_grouped_products(device: str) -> None:
     for name in ("aten::_grouped_mm", _LOOPED):
         _libraries[name.partition("::")[0]].impl(
-            name, partial(_in_autocast_dtype, name), "AutocastCUDA"
+            name, partial(_in_autocast_dtype, name, device), f"Autocast{device.upper()}"
         )
 
 
-def _in_autocast_dtype(name: str, left: Tensor, right: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    dtype, is_sharded = torch.get_autocast_dtype("cuda"), isinstance(right, ShardedTensor)
-    with torch.autocast("cuda", enabled=False):
-        if (is_sharded or active_recorder.get()) and right.dtype == torch.float32:
+@contextlib.contextmanager
+def as_on_gpus() -> Iterator[None]:
+    """For a capture from which GPUs are planned, even on a host that has none."""
+    autocast_grouped_products("cuda")
+    autocast_grouped_products("cpu")
+    token = _devices.set(("cuda", "cpu"))
+    try:
+        yield
+    finally:
+        _devices.reset(token)
+
+
+def _in_autocast_dtype(
+    name: str, device: str, left: Tensor, right: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
+    dtype, is_sharded = torch.get_autocast_dtype(device), isinstance(right, ShardedTensor)
+    with torch.autocast(device, enabled=False):
+        is_ours = device in _devices.get() and (is_sharded or active_recorder.get())
+        if is_ours and right.dtype == torch.float32:
             left, right = left.to(dtype), right.to(dtype)
             is_aligned = not any(size % 8 for size in right.shape[1:])
             if name == _LOOPED and dtype == torch.bfloat16 and is_aligned:

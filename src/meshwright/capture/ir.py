@@ -35,6 +35,8 @@ class Builtin(Enum):
     """Put the microbatches' rows back together."""
     FUSED = "fused"
     """Two nodes as one kernel."""
+    EXPERTS = "experts"
+    """A kernel that moves rows to their experts or back, or works on them there."""
     SEND = "send"
     RECEIVE = "receive"
     START = "start"
@@ -109,7 +111,9 @@ class Node:
     steps: tuple[ReshardStep, ...] = ()
     """For a builtin that moves data, how each operand's layout changes."""
     kernel: Callable[..., Any] | None = None
-    """What a FUSED node or a REGION calls."""
+    """What a FUSED or an EXPERTS node, or a REGION, calls."""
+    has_guests: bool = False
+    """Whether it runs on rows that have come from other ranks, whose number is not static."""
     follows: Value | None = field(default=None, repr=False)
     """The forward value like which its result must lie on the tensor axis."""
     body: list[Node] = field(default_factory=list, repr=False)
@@ -233,6 +237,14 @@ class Graph:
         for node in self.nodes:
             if not reached.isdisjoint(node.operands):
                 reached.update(node.made)
+        return reached
+
+    def ancestors(self, ends: Iterable[Node]) -> set[Node]:
+        """With `ends` themselves."""
+        reached = set(ends)
+        for node in reversed(self.nodes) if reached else ():
+            if node in reached:
+                reached.update(value.node for value in node.operands if value.node)
         return reached
 
     def prune(self, effects: bool = True) -> None:

@@ -102,5 +102,6 @@ _CHECKS: dict[Builtin, Callable[[Node], bool]] = {
     Builtin.RECEIVE: lambda node: len(node.steps) == 1 and not node.operands,
     Builtin.WAIT: _wait,
     Builtin.FUSED: lambda node: node.kernel is not None and len(node.made) == 1,
+    Builtin.EXPERTS: lambda node: node.kernel is not None and bool(node.operands),
     Builtin.REGION: lambda node: node.kernel is not None and bool(node.body),
 }

@@ -22,7 +22,7 @@ from meshwright.cli.recipe import Recipe
 from meshwright.cli.run_folder import Record, RunFolder
 from meshwright.comm import world
 from meshwright.comm.group import Group
-from meshwright.compiler.spmd.partition import NeedsWholeBatch
+from meshwright.compiler.spmd.mixing import NeedsWholeBatch
 from meshwright.errors import CheckpointError, MeshwrightError
 from meshwright.plan.parallelized import parallel_state
 

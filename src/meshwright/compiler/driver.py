@@ -9,12 +9,14 @@ from typing import Any
 from meshwright.capture.ir import Graph, Sink
 from meshwright.capture.verifier import verify_graph
 from meshwright.compiler.codegen.bucket import bucket
+from meshwright.compiler.codegen.dispatch import dispatch_tokens
 from meshwright.compiler.codegen.fuse import fuse
 from meshwright.compiler.codegen.inductor import compile_regions, gather_compute
 from meshwright.compiler.codegen.lower import Lowering
 from meshwright.compiler.pipeline.stages import assign_stages
 from meshwright.compiler.pipeline.timing import Timing, time_step
 from meshwright.compiler.pipeline.unroll import on_ranks, unroll
+from meshwright.compiler.rewrites.experts import route_experts
 from meshwright.compiler.rewrites.head import chunk_head
 from meshwright.compiler.rewrites.idioms import rewrite_idioms
 from meshwright.compiler.rewrites.masks import rewrite_masks
@@ -33,6 +35,7 @@ Pass = Callable[[Graph, Setup], None]
 STEP_PASSES: tuple[Pass, ...] = (
     assign_stages,
     rewrite_row_picks,
+    route_experts,
     simplify,
     rewrite_masks,
     rewrite_idioms,
@@ -44,7 +47,7 @@ STEP_PASSES: tuple[Pass, ...] = (
 )
 """On the graph of the whole step. `unroll` then makes one for each pipeline rank."""
 
-RANK_PASSES: tuple[Pass, ...] = (fuse, bucket)
+RANK_PASSES: tuple[Pass, ...] = (dispatch_tokens, fuse, bucket)
 
 
 def compile_step(graph: Graph, setup: Setup) -> CompiledStep:

@@ -25,6 +25,8 @@ class Setup:
     """The batch's tensors that have its rows, by index."""
     microbatches: int = 1
     zero: int = 0
+    is_exact: bool = True
+    """Otherwise a loss that mixes rows is refused too, and is then captured in parts."""
     recomputed: frozenset[str] = frozenset()
     shards_update: bool = False
     """Whether large gradients end up as ZeRO-1 stores them, even at level 0."""

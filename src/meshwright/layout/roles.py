@@ -13,6 +13,8 @@ class AxisRole(Flag):
     """ZeRO stores weights, gradients and optimizer state cut over it, and gathers them for use."""
     TENSOR = auto()
     """Cuts weights, which are used as they lie."""
+    EXPERTS = auto()
+    """Deals out the experts of a mixture, which stay where they lie: tokens travel to them."""
     STAGES = auto()
     """Each of its ranks runs other layers."""
     BATCH = ROWS | SEQUENCE
@@ -22,6 +24,7 @@ ROLES = {
     "pp": AxisRole.STAGES,
     "replica": AxisRole.ROWS,
     "dp": AxisRole.ROWS | AxisRole.STORAGE,
+    "ep": AxisRole.ROWS | AxisRole.STORAGE | AxisRole.EXPERTS,
     "cp": AxisRole.SEQUENCE | AxisRole.STORAGE,
     "tp": AxisRole.TENSOR,
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from meshwright.layout.layout import Layout
-from meshwright.layout.placement import Shard
+from meshwright.layout.placement import REPLICATE, Shard, Split
 from meshwright.layout.roles import AxisRole
 
 _LEAST_SHARED_BYTES = 256 << 10
@@ -13,17 +13,27 @@ _LEAST_SHARED_BYTES = 256 << 10
 
 
 def compute_layout(stored: Layout) -> Layout:
-    return stored.whole_over(AxisRole.STORAGE)
+    """An axis of experts cuts the first dim of a stack of matrices only to deal out experts."""
+    compute = stored.whole_over(AxisRole.STORAGE)
+    for name in stored.grid.axes(AxisRole.EXPERTS) if len(stored.shape) == 3 else ():
+        if isinstance(placement := stored.on(name), Split) and placement.dim == 0:
+            compute = compute.placing(name, placement)
+    return compute
 
 
 def storage_layout(compute: Layout) -> Layout:
     """Rows, which gather without a copy, unless another dim is cut much more evenly."""
-    ranks = compute.grid.ways(AxisRole.STORAGE)
+    grid = compute.grid
+    free = [name for name in grid.axes(AxisRole.STORAGE) if compute.on(name) == REPLICATE]
+    ranks = math.prod(map(grid.size, free))
     if ranks == 1 or not compute.shape:
         return compute
     held = compute.local_shape(compute.grid.ranks[0])
     dim = 0 if held[0] >= 8 * ranks or held[0] % ranks == 0 else held.index(max(held))
-    return compute.cut_over(AxisRole.STORAGE, Shard(dim))
+    stored = compute.cut_over(AxisRole.STORAGE, Shard(dim))
+    if compute_layout(stored) is compute_layout(compute):
+        return stored
+    return compute.cut_over(AxisRole.STORAGE, Shard(held.index(max(held[1:]), 1)))  # no experts
 
 
 def update_layout(stored: Layout, itemsize: int) -> Layout:

@@ -13,10 +13,13 @@ from meshwright.capture.batches import batch_size, row_tensors
 from meshwright.capture.ir import Graph, Source
 from meshwright.compiler.setup import Setup
 from meshwright.errors import PlanError
+from meshwright.layout.cut import Cut
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import Grid
+from meshwright.layout.placement import Split
 from meshwright.layout.roles import AXIS_NAMES, ROLES, AxisRole
 from meshwright.layout.storage import storage_layout
+from meshwright.placement.experts import expert_stacks
 from meshwright.placement.sequence import sequence_constraints
 from meshwright.placement.split import Splitter
 from meshwright.placement.styled import styled_cuts, styles_by_module
@@ -38,6 +41,7 @@ class Arrangement:
 
 def needs_graph(grid: Grid, plan: Plan) -> bool:
     cuts = grid.ways(AxisRole.TENSOR) > 1 and (plan.tensor == "auto" or plan.sequence)
+    cuts |= grid.ways(AxisRole.EXPERTS) > 1
     return cuts or (grid.ways(AxisRole.STAGES) > 1 and plan.split == "auto")
 
 
@@ -52,6 +56,11 @@ def arrange(
     """`graph` is the model's forward on `example`, from `sketch`; `cuts` are its, if known."""
     if unknown := [name for name in grid.names if name not in ROLES]:
         raise PlanError(f"a model is parallelized over {AXIS_NAMES}, but the mesh has {unknown}")
+    has_experts = grid.ways(AxisRole.EXPERTS) > 1
+    if graph is None and has_experts:
+        raise PlanError(
+            f"on {grid}, the experts are found in the model's graph: pass example=batch"
+        )
     if graph is None and needs_graph(grid, plan):
         is_sequence = plan.sequence and grid.ways(AxisRole.TENSOR) > 1
         raise PlanError(
@@ -82,9 +91,13 @@ def arrange(
     splitter = Splitter(model, graph)
     points = splitter.points(plan.split, len(placed))
     owners, layouts = splitter.owners(points), {}
+    stacks = expert_stacks(graph) if graph and has_experts else set()
     for name, parameter in model.named_parameters():
         layout = Layout.replicated(grid.stage(placed[owners[name]]), parameter.shape)
         layout = layout.cut_over(AxisRole.TENSOR, chosen[name]) if name in chosen else layout
+        if name in stacks:
+            for axis in grid.axes(AxisRole.EXPERTS):
+                layout = layout.placing(axis, Split(0, Cut.even(len(parameter), grid.size(axis))))
         layouts[name] = storage_layout(layout) if plan.zero else layout
     return Arrangement(layouts, styles, Stages(points, placed, schedule))
 
@@ -99,7 +112,7 @@ def step_setup(
 ) -> Setup:
     layouts = {(Source.PARAMETER, name): layout for name, layout in weights.items()}
     setup = Setup(grid, stages, layouts, row_tensors(batch), plan.microbatches, plan.zero)
-    return replace(setup, recomputed=recomputed_modules(model, plan))
+    return replace(setup, is_exact=plan.exact, recomputed=recomputed_modules(model, plan))
 
 
 def shards_update(optimizer: type, device: str) -> bool:

@@ -15,18 +15,14 @@ from typing import NamedTuple
 import numpy
 
 from meshwright.capture.ir import Graph, Node, Role, Source, Value
+from meshwright.capture.signatures import signature_for
 from meshwright.compiler.pipeline.costs import flops
-from meshwright.compiler.spmd.propagate import call_of
-from meshwright.layout.layout import Layout
-from meshwright.layout.mesh import Grid
 from meshwright.rules.signature import Digit, Signature, Slot, Window
-from meshwright.rules.table import signature_of
 
 Labels = numpy.ndarray
 WeightDim = tuple[str, int]
 FREE = -1
 """The label of an index that no weight reaches."""
-_ONE_RANK = Grid((), (), (0,))
 
 
 class LabelledDim(NamedTuple):
@@ -94,8 +90,7 @@ class Ties:
 
     def _signature(self, node: Node) -> Signature | None:
         if node not in self._signatures:
-            layouts = [Layout.replicated(_ONE_RANK, value.shape) for value in node.operands]
-            self._signatures[node] = signature_of(call_of(node, layouts))
+            self._signatures[node] = signature_for(node)
         return self._signatures[node]
 
     def _follow(self, node: Node) -> None:

@@ -6,6 +6,7 @@ from meshwright.rules import (  # noqa: F401
     constraint,
     convolution,
     cuda,
+    experts,
     factories,
     head,
     indexing,

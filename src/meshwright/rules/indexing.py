@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from meshwright._torch import op_name
 from meshwright.layout.indices import IndexSet
 from meshwright.rules.call import OpCall, written_arguments
 from meshwright.rules.kernels import local_positions
@@ -105,8 +106,12 @@ def _own_elements(
 
 @rule("scatter scatter_add scatter_reduce")
 def scatter(call: OpCall) -> Signature | None:
-    shared = _aligned(call)
-    return None if shared is None else Signature([shared] * len(call.operands), [shared])
+    if (shared := _aligned(call)) is None:
+        return None
+    if op_name(call.op) != "scatter_add" or call["index"].shape != call["src"].shape:
+        return Signature([shared] * len(call.operands), [shared])
+    terms = [dim("terms") if index == call.dim() else each for index, each in enumerate(shared)]
+    return Signature([shared, terms, terms], [shared], added_once=[0], handles_empty=True)
 
 
 @rule("index_select")
@@ -154,7 +159,7 @@ def index(call: OpCall) -> Signature | None:
     if (found := _indexed(call)) is None:
         return None
     source, indices, picked, _ = found
-    return Signature([source, *indices], [picked])
+    return Signature([source, *indices], [picked], handles_empty=True)
 
 
 @rewrite("index_put")

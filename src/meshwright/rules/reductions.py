@@ -9,7 +9,7 @@ import torch
 
 from meshwright._torch import op_name
 from meshwright.rules.call import OpCall
-from meshwright.rules.signature import WHOLE, Signature, all_but
+from meshwright.rules.signature import WHOLE, Kernel, Signature, all_but
 from meshwright.rules.table import rule
 
 
@@ -141,6 +141,40 @@ def extreme_with_position(call: OpCall) -> Signature:
 def along_one_dim(call: OpCall) -> Signature:
     kept = all_but(call.operands[0].ndim, [call.dim()])
     return Signature([kept] * len(call.operands), [kept] * len(call.results))
+
+
+@rule("_fft_c2c _fft_r2c _fft_c2r")
+def fourier(call: OpCall) -> Signature:
+    kept = all_but(len(call.shape), call["dim"])
+    return Signature([kept], [kept])
+
+
+@rule("searchsorted.Tensor bucketize.Tensor")
+def search(call: OpCall) -> Signature:
+    """Each value is looked up alone, in one sequence or in that of its own row."""
+    each = all_but(len(call.shape))
+    rows = (call.get("sorted_sequence") or call["boundaries"]).ndim - 1
+    sequence = all_but(rows + 1, [rows])
+    operands = call.given(self=each, sorted_sequence=sequence, boundaries=sequence, sorter=sequence)
+    return Signature(operands, [each])
+
+
+@rule("unfold")
+def unfold(call: OpCall) -> Signature | None:
+    if not (ndim := call.operands[0].ndim):
+        return None
+    kept = all_but(ndim, [call.dim("dimension")])
+    return Signature([kept], [[*kept, WHOLE]], handles_empty=True)
+
+
+@rule("unfold_backward")
+def unfold_backward(call: OpCall) -> Signature | None:
+    if not (ndim := len(call.shape)):
+        return None
+    kept = all_but(ndim, [call.dim(ndim=ndim)])
+    return Signature(
+        [[*kept, WHOLE]], [kept], local=lambda site: Kernel(changes={"input_sizes": site.shape()})
+    )
 
 
 @rule("histc")

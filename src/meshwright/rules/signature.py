@@ -98,6 +98,10 @@ class Signature:
     """Results, such as a kernel's random state, that only the rank that made them reads."""
     leader: int | None = None
     """An operand that must stay as it lies, so that the op follows its cut and no other."""
+    experts: Collection[int] = ()
+    """Tensors, operands then results, whose first dim an axis of experts always deals out."""
+    routed: Hashable = None
+    """The factor of the rows, if that axis cuts them too: they then travel to their experts."""
     handles_empty: bool = False
     """The kernel is safe on an empty shard. Otherwise it is skipped there."""
     local: Callable[[Site], Kernel] | None = None

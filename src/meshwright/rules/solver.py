@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -135,6 +136,8 @@ class _Axis:
         if role & self.role:
             forced = self.layouts[0].whole_over(role).cut_over(role, request)
             return _Strategy([forced.on(self.name)], [forced.on(self.name)])
+        if self.signature.experts and AxisRole.EXPERTS in self.role:
+            return self._dealing_experts()
         is_idle = all(placement is REPLICATE for placement in self.held)
         if is_idle and AxisRole.SEQUENCE in self.role and (digit := self.signature.sequence):
             parts = self.layouts[0].grid.size(self.name)
@@ -159,10 +162,22 @@ class _Axis:
         given = [*(operands[index] for index in read), *self.wanted]
         if self.signature.forced[0] & self.role or not any(isinstance(p, Split) for p in given):
             return True
+        if self.signature.experts and AxisRole.EXPERTS in self.role:
+            return [*chain(*self._dealing_experts()[:2])] == given
         return any(
             [*(strategy.operands[index] for index in read), *strategy.results] == given
             for strategy in self._cutting()
         )
+
+    def _dealing_experts(self) -> _Strategy:
+        signature, parts = self.signature, self.layouts[0].grid.size(self.name)
+        rows = self._with_cut(signature.routed, Cut.even(self.layouts[0].shape[0], parts))
+        rows = next((each for each in self._cutting() if each.factor == signature.routed), rows)
+        placements = [*rows.operands, *rows.results]
+        shapes = [tensor and tensor.shape for tensor in (*self.call.operands, *self.call.results)]
+        for index in signature.experts:
+            placements[index] = Split(0, Cut.even((shapes[index] or ())[0], parts))
+        return _Strategy(placements[: len(self.held)], placements[len(self.held) :])
 
     def _cutting(self) -> Iterator[_Strategy]:
         tensors = [*self.signature.operands, *self.signature.results]

@@ -50,6 +50,12 @@ def choose_schedule(ranks: int, microbatches: int, costs: Costs | None) -> Sched
     return split if is_quicker else plain
 
 
+def forwards_first(schedule: Schedule) -> Schedule:
+    """The same actions in the same order, except that no backward comes before any forward."""
+    actions = (sorted(own, key=lambda a: a.kind is not Kind.FORWARD) for own in schedule.actions)
+    return replace(schedule, actions=tuple(map(tuple, actions)))
+
+
 def _gpipe(rank: int, ranks: int, microbatches: int) -> list[Action]:
     return _alternate([(rank, i) for i in range(microbatches)], warm_up=microbatches)
 

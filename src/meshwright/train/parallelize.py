@@ -51,7 +51,7 @@ def parallelize(
 ) -> tuple[Model, Optimizer]:
     """Spread a model and its optimizer over a mesh, in place. Rank 0's weights win.
 
-    `example` is a batch; automatic plans need one where `tp` or `pp` exceeds 1.
+    `example` is a batch; automatic plans need one where `tp`, `pp` or `ep` exceeds 1.
     Whatever is refused is refused before the model changes.
     """
     plan = Plan() if plan is None else plan
@@ -66,8 +66,8 @@ def parallelize(
     agreement.check_setup(model, optimizer, grid, plan)
     if device.type == "cuda":  # two stages may exchange before the others first communicate
         world.group(grid.ranks).connect(device)
-        autocast_grouped_products()
-    is_data_only = len(grid.ranks) == grid.ways(AxisRole.ROWS)
+        autocast_grouped_products("cuda")
+    is_data_only = len(grid.ranks) == grid.ways(AxisRole.ROWS) and not needs_graph(grid, plan)
     # An example of each rank's own chunks does not fit the plain model.
     is_chunked = takes_local_inputs(plan) and not needs_graph(grid, plan)
 

@@ -113,6 +113,7 @@ class Update:
                 if isinstance(value, ShardedTensor) and value.ndim:
                     moments[key] = value if value._spec.layout is rows else copy_of(value, rows)
             peers = rows.grid.peers(rank, AxisRole.STORAGE) if rank in rows.grid else ()
+            peers = tuple(peer for peer in peers if stored.region(peer) == stored.region(rank))
             pieces = weight._local.split([rows.local_shape(peer)[0] for peer in peers] or [0])
             hidden.append((weight, weight._local, weight._spec, peers, list(pieces)))
             weight._local = pieces[peers.index(rank)] if peers else weight._local

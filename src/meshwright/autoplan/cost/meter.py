@@ -16,11 +16,12 @@ from torch import Tensor
 
 from meshwright import _torch
 from meshwright.autoplan.cost.hardware import Hardware
-from meshwright.capture.ir import Node, Value
+from meshwright.capture.ir import Builtin, Node, Value
 from meshwright.capture.printer import op_label
 from meshwright.compiler.codegen.lower import Lowering
 from meshwright.compiler.pipeline.costs import flops
 from meshwright.rules.call import bind, hashable, leaves, map_leaves, written_arguments
+from meshwright.rules.experts import grouped_mm, grouped_outer
 
 Shape = tuple[int, ...]
 
@@ -157,6 +158,8 @@ class Meter:
             hashable(arguments, {k: v for k, v in node.kwargs.items() if not isinstance(v, Value)}),
             *map(tuple, (shapes, made, strides, ending)),
         )
+        if node.op is Builtin.EXPERTS:  # its kernel would look at values, or communicate
+            return _by_bytes(node, shapes, made)
         if key not in self._known:
             try:
                 self._known[key] = self._run(node, lowering, shapes, strides)
@@ -193,10 +196,11 @@ def _by_bytes(node: Node, shapes: list[Shape], made: list[Shape]) -> Metered:
 
     written = sizes(node.made, made)
     share = math.prod(made[0]) / max(1, node.made[0].numel) if made else 0
+    is_grouped = node.kernel in (grouped_mm, grouped_outer)
     work = OpCost(
         node.name,
         sum(sizes(node.operands, shapes)) + sum(written),
-        flops(node) * share,
+        2 * math.prod(shapes[0]) * shapes[1][-1] if is_grouped else flops(node) * share,
         bool(made) and node.made[0].dtype.itemsize == 2,
         sum(map(paged, written)),
     )

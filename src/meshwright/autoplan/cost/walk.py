@@ -17,12 +17,14 @@ from meshwright.autoplan.cost.meter import Meter, OpCost, Shape, dense_strides, 
 from meshwright.capture.ir import Builtin, Graph, Node, Role, Sink, Source, Value
 from meshwright.capture.printer import bytes_moved, op_label
 from meshwright.comm.reshard import sums_narrowly
+from meshwright.comm.tokens import combine, dispatch
 from meshwright.compiler.codegen.lower import Lowering
 from meshwright.compiler.driver import CompiledStep
 from meshwright.compiler.pipeline.timing import When
 from meshwright.layout.mesh import Grid
 from meshwright.layout.placement import Split
 from meshwright.layout.reshard import Move, ReshardStep
+from meshwright.layout.roles import AxisRole
 from meshwright.schedule.actions import Action, Kind
 
 SHARED = -1
@@ -133,6 +135,8 @@ class Walk:
                 self._finish(node)
             else:
                 seconds, extra = self._compute(node)
+                if node.kernel in (dispatch, combine) and (starts := self._journey(node)):
+                    seconds, extra, waits = 2 * seconds, 2 * extra, starts.ticket  # sorted twice
             peak = max(self.level, before + extra)
             self.shared_levels.append(max(shared, self._held.total[SHARED]))
             self.shared_peak = max(self.shared_peak, self.shared_levels[-1])
@@ -259,6 +263,17 @@ class Walk:
             ranks, hosts = 2, hosts_between(step.source.grid, step.target.grid, cluster.per_host)
         seconds = cluster.transfer_seconds(step.move, size, ranks, hosts)
         return TransferCost(label, size, seconds, channel, node.made[0], node.op)
+
+    def _journey(self, node: Node) -> TransferCost | None:
+        """The all-to-all in which rows go to their experts or back, if the routing is even."""
+        rows, cluster = node.made[0], self.cluster
+        grid = rows.placed.grid
+        if (ranks := grid.ways(AxisRole.EXPERTS)) == 1:
+            return None
+        (name,), size = grid.axes(AxisRole.EXPERTS), self._bytes(rows) * (ranks - 1) // ranks
+        hosts = hosts_along(grid, grid.names.index(name), cluster.per_host, cluster.devices)
+        seconds = cluster.transfer_seconds(Move.ALL_TO_ALL, size, ranks, hosts)
+        return TransferCost(f"all_to_all[{name}]", size, seconds, name, rows, Builtin.START)
 
     def _finish(self, node: Node) -> None:
         results = self._arriving.pop(node.operands[0])

@@ -76,7 +76,7 @@ def html_report(planned: Planned, title: str, work: str, count: int) -> str:
         if traffic
         else _tag("p", "None."),
         _tag("h2", "The cut of each weight"),
-        _table(("weight", "shape", "pp", "tp", "dp", "largest shard"), _weight_rows(planned)),
+        _table(("weight", "shape", "pp", *_axes(choice), "largest shard"), _weight_rows(planned)),
         _tag("h2", "The plan file"),
         _tag("pre", plan_text(choice.mesh, planned.plan)),
     ]
@@ -109,10 +109,14 @@ def _table(headings: explain.Row, rows: Iterable[explain.Row]) -> str:
     return f'<div class="wide"><table><tr>{"</tr><tr>".join(lines)}</tr></table></div>'
 
 
+def _axes(choice: Choice) -> tuple[str, ...]:
+    return ("tp", "ep", "dp") if choice.ep > 1 else ("tp", "dp")
+
+
 def _weight_rows(planned: Planned) -> list[explain.Row]:
     """Weights that differ only in their layer's number, and are cut alike, share a row."""
     predictor, choice = planned.predictor, planned.choice
-    flat = Choice(dp=choice.dp, tp=choice.tp, zero=choice.zero)
+    flat = Choice(dp=choice.dp, tp=choice.tp, zero=choice.zero, ep=choice.ep)
     layouts = predictor.short.arranged(flat.grid, flat.plan(None)).layouts
     placed = stage_ranks(choice.schedule, choice.pp)
     groups: dict[tuple[str, Layout, int], list[tuple[str, int]]] = {}
@@ -125,7 +129,7 @@ def _weight_rows(planned: Planned) -> list[explain.Row]:
             f"{pattern} (x{len(members)})" if len(members) > 1 else members[0][0],
             " x ".join(map(str, layout.shape)) or "scalar",
             _ranges(sorted({rank for _, rank in members})),
-            *(_cut(layout, axis) for axis in ("tp", "dp")),
+            *(_cut(layout, axis) for axis in _axes(choice)),
             size_text(size * math.prod(layout.local_shape(0))),
         )
         for (pattern, layout, size), members in groups.items()
@@ -142,9 +146,9 @@ def _cut(layout: Layout, axis: str) -> str:
     if not isinstance(placement, Split):
         return "whole"
     sizes = placement.cut.sizes
-    if axis == "dp" and len(layout.cuts(placement.dim)) > 1:  # it cuts each of tp's pieces
-        pieces = layout.pieces(placement.dim)[:: layout.grid.size("tp")]
-        sizes = tuple(piece.size for piece in pieces)
+    if axis != "tp" and len(layout.cuts(placement.dim)) > 1:  # it cuts the others' pieces
+        line = layout.grid.line(0, layout.grid.names.index(axis))
+        sizes = tuple(layout.local_shape(rank)[placement.dim] for rank in line)
     runs = [(size, len(list(same))) for size, same in groupby(sizes)]
     text = " + ".join(f"{count} x {size}" if count > 1 else str(size) for size, count in runs)
     return f"dim {placement.dim}: {text}"

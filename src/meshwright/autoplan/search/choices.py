@@ -33,14 +33,15 @@ class Choice:
     """Whether the stages are cut to equal memory instead of equal time."""
     replica: int = 1
     cp: int = 1
+    ep: int = 1
 
     @property
     def data_ranks(self) -> int:
-        return self.replica * self.dp
+        return self.replica * self.dp * self.ep
 
     @property
     def storing_ranks(self) -> int:
-        return self.dp * self.cp
+        return self.dp * self.ep * self.cp
 
     @property
     def ranks(self) -> int:
@@ -104,6 +105,8 @@ class Space:
     recomputes: list[tuple[str, ...]]
     fixed: Mapping[str, Any]
     """Settings of `Choice` that the user has made."""
+    experts: int = 1
+    """How many a layer of the model has."""
 
     def __post_init__(self) -> None:
         assert set(self.fixed) <= {each.name for each in fields(Choice)}
@@ -124,6 +127,9 @@ class Space:
                     yield Choice(near, pp, tp, replica=data_ranks // near)
                 if self.rows < data_ranks:  # the rows alone would leave ranks idle
                     yield Choice(dp := math.gcd(self.rows, data_ranks), pp, tp, cp=data_ranks // dp)
+                # Experts are dealt out inside a host, or over as many ranks as take equal shares.
+                for ep in {math.gcd(each, self.experts) for each in (near, data_ranks)} - {1}:
+                    yield Choice(data_ranks // ep, pp, tp, ep=ep)
 
     def quick(self, devices: int) -> Iterator[Choice]:
         """All choices that give up no speed for memory; `leaner` leads on to the others."""

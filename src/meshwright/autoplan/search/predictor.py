@@ -28,6 +28,7 @@ from meshwright.compiler.pipeline.stages import boundaries
 from meshwright.errors import InexactError, is_our_fault
 from meshwright.layout.reshard import Move
 from meshwright.placement.arrange import shards_update
+from meshwright.placement.experts import expert_stacks
 from meshwright.placement.split import Splitter, level_split
 from meshwright.plan.patterns import is_inside
 from meshwright.plan.plan import Plan
@@ -77,7 +78,7 @@ class Predictor:
         has_device = cluster.device == "cuda" and torch.cuda.is_available()
         device = torch.device("cuda" if has_device else "cpu")
         shares = shards_update(type(optimizer) if optimizer else torch.optim.AdamW, cluster.device)
-        self.whole = Workload(model, example, loss_fn, precision, device, shares)
+        self.whole = Workload(model, example, loss_fn, precision, device, shares, cluster.device)
         self.stacks = stacks_of(model)
         self.short, self.points, self.parts = self._shorten(self.stacks)
         self.update, self.meter = UpdateCost.of(optimizer, cluster), Meter()
@@ -87,6 +88,18 @@ class Predictor:
         self._floors: dict[Choice, _Floor] = {}
         self._splits: dict[Any, list[int]] = {}
         self._mixes_rows: InexactError | None = None
+        self.experts, self._expert_share = self._count_experts()
+
+    def _count_experts(self) -> tuple[int, float]:
+        """How many a layer has, and their share of the model's weights."""
+        get, names = self.whole.model.get_parameter, expert_stacks(self.short.graph())
+        stacks = (
+            [get(name) for name, stand_in, _ in self.parameters(Choice()) if stand_in in names]
+            if names
+            else []
+        )
+        total = sum(parameter.numel() for parameter in self.whole.model.parameters())
+        return max(map(len, stacks), default=1), sum(map(torch.numel, stacks)) / max(1, total)
 
     def _shorten(self, stacks: list[Stack]) -> tuple[Workload, list[str], list[tuple[str, int]]]:
         stacks = [stack for stack in stacks if stack.kept < len(stack.layers)]
@@ -152,25 +165,27 @@ class Predictor:
         """As if all that can overlap did, and the lighter stages' slack filled the bubble."""
         floor, cluster = self._floor(choice), self.cluster
         dp, pp, count, zero = choice.storing_ranks, choice.pp, choice.microbatches, choice.zero
-        rows, weights = (
-            math.ceil(self.rows / choice.data_ranks) / choice.cp,
-            sum(floor.weights) / pp,
-        )
-        gradients, stored = floor.trained / pp, dp if zero else 1
+        rows = math.ceil(self.rows / choice.data_ranks) / choice.cp
+        weights = sum(floor.weights) / pp
+        # Of the weights, a rank works with `used`, and a share is its own.
+        used = 1 - self._expert_share * (1 - 1 / choice.ep)
+        gradients, stored = floor.trained / pp, dp if zero else 1 / used
         updaters = dp if self.whole.shards_update else stored
-        summed = gradients / (dp if zero >= 2 or (updaters > 1 and count == 1) else 1)
+        is_scattered = zero >= 2 or (count == 1 and (zero or self.whole.shards_update))
+        summed = gradients * (1 / dp if is_scattered else used)
+        prepared = floor.prepared * used / pp
         parts = sorted(floor.row_seconds, reverse=True)
         # Of the n heaviest parts, some rank gets n / pp, rounded up.
         heaviest = max(each * (at // pp + 1) for at, each in enumerate(parts))
         excess = rows * (heaviest - sum(parts) / pp)
         work = rows * sum(parts) / pp + count * floor.ops * cluster.op_latency / 2 / pp
-        conversions = 3 * floor.prepared / pp * (3 if zero == 3 else 1)
+        conversions = 3 * prepared * (3 if zero == 3 else 1)
         work += (count - 1) * (2 * summed + conversions) / cluster.memory_bandwidth
         bubble = max(_BUBBLES.get(choice.schedule, 1) * (pp - 1), (pp - count) / 2) / count
         hosts = min(dp, math.ceil(dp * choice.tp / cluster.per_host))
         moved = gradients * (count if zero >= 2 else 1)
         moved += gradients if not zero else weights * (2 * count if zero == 3 else 1)
-        talk = cluster.transfer_seconds(Move.ALL_GATHER, moved * (dp - 1) / dp, dp, hosts)
+        talk = cluster.transfer_seconds(Move.ALL_GATHER, moved * (used - 1 / dp), dp, hosts)
         if (replicas := choice.replica) > 1:
             crossing = 2 * gradients / dp * (replicas - 1) / replicas
             apart = min(replicas, math.ceil(choice.ranks / pp / cluster.per_host))
@@ -180,7 +195,7 @@ class Predictor:
 
         size = choice.rows(self.rows)
         kept = sum(floor.row_kept) / pp * size
-        gathered = 0 if zero == 3 else floor.prepared / pp + weights * (zero > 0 and dp > 1)
+        gathered = 0 if zero == 3 else prepared + weights * (used - 1 / dp) * (zero > 0)
         passing = max(kept * min(count, pp) / 2, kept, floor.row_working * size)
         if choice.splits_backward:  # a stage's inputs and gradients wait for its weight gradients
             whole = self._floor(replace(choice, recompute=()))

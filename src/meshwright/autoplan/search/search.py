@@ -51,7 +51,9 @@ class Findings:
 
 
 def mesh_of(choice: Choice) -> Choice:
-    return Choice(choice.dp, choice.pp, choice.tp, replica=choice.replica, cp=choice.cp)
+    return Choice(
+        choice.dp, choice.pp, choice.tp, replica=choice.replica, ep=choice.ep, cp=choice.cp
+    )
 
 
 class Search:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from meshwright.autoplan.search.layers import Stack, shortened
+from meshwright.capture.autocast import as_on_gpus
 from meshwright.capture.batches import loss_function
 from meshwright.capture.capture import capture
 from meshwright.capture.ir import Graph
@@ -20,7 +21,7 @@ from meshwright.capture.sketch import sketch
 from meshwright.compiler.driver import CompiledStep, compile_step
 from meshwright.layout.mesh import Grid
 from meshwright.layout.roles import AxisRole
-from meshwright.placement.arrange import Arrangement, arrange, step_setup
+from meshwright.placement.arrange import Arrangement, arrange, needs_graph, step_setup
 from meshwright.placement.tensor_cuts import TensorCuts, plan_tensor_cuts
 from meshwright.plan.plan import Plan
 from meshwright.plan.styles import Constrain
@@ -38,6 +39,8 @@ class Workload:
     precision: str | None
     device: torch.device
     shards_update: bool = False
+    target: str = "cpu"
+    """The kind of device that is planned for, which this host may lack."""
     stacks: list[Stack] = field(default_factory=list)
     """The lists of layers that are cut short while the model is looked at."""
 
@@ -56,7 +59,8 @@ class Workload:
         return self._cuts[ranks]
 
     def arranged(self, grid: Grid, plan: Plan) -> Arrangement:
-        graph = self.forward if len(grid.ranks) > grid.ways(AxisRole.BATCH) else None
+        is_cut = len(grid.ranks) > grid.ways(AxisRole.BATCH) or needs_graph(grid, plan)
+        graph = self.forward if is_cut else None
         cuts = self.cuts(grid.ways(AxisRole.TENSOR))
         with shortened(self.model, self.stacks):
             return arrange(self.model, grid, plan, graph, self.example, cuts)
@@ -73,7 +77,11 @@ class Workload:
         if wanted not in self._graphs:
             loss = loss_function(self.loss_fn, Plan(precision=self.precision), self.device)
             call = self.model, loss, self.example, self.device
-            with shortened(self.model, self.stacks), _constrained(self.model, wanted):
+            with (
+                shortened(self.model, self.stacks),
+                _constrained(self.model, wanted),
+                as_on_gpus() if self.target == "cuda" else contextlib.nullcontext(),
+            ):
                 self._graphs[wanted] = capture(*call, roots=[self.loss_fn], backward=True).graph
         return self._graphs[wanted]
 
@@ -86,7 +94,9 @@ class Workload:
         graph = self.graph(arrangement).copied()
         with warnings.catch_warnings():  # those of a plan belong to the run that takes it
             warnings.simplefilter("ignore")
-            return compile_step(graph, replace(setup, shards_update=self.shards_update))
+            # Costs are scaled up by microbatch, which a loss that waits for them all would upset.
+            setup = replace(setup, shards_update=self.shards_update, is_exact=False)
+            return compile_step(graph, setup)
 
 
 @contextlib.contextmanager

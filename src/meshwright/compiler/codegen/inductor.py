@@ -42,7 +42,7 @@ def check_compiler(device: torch.device) -> None:
 
 
 def _is_compute(node: Node) -> bool:
-    if isinstance(node.op, Builtin):
+    if isinstance(node.op, Builtin) or node.has_guests:
         return node.op is Builtin.RESHARD
     is_known = node.op.namespace in ("aten", "meshwright") and node.op not in _READ_VALUES
     return bool(node.made) and not node.draws and is_known

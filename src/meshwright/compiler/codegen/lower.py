@@ -36,7 +36,7 @@ _COMMUTATIVE = (aten.add.Tensor, aten.mul.Tensor)
 _ALLOCATING_OPS = """
     mm bmm addmm add sub mul div neg exp pow sum cat silu silu_backward gelu gelu_backward embedding
     embedding_dense_backward slice_backward nll_loss_backward rsqrt tanh _log_softmax_backward_data
-    _softmax_backward_data _log_softmax fused _to_copy head_loss
+    _softmax_backward_data _log_softmax fused experts _to_copy head_loss
 """
 _ALLOCATES = frozenset(_ALLOCATING_OPS.split())
 """Ops whose results are known to have dense memory of their own."""
@@ -128,6 +128,8 @@ class Lowering:
         if node.op is Builtin.FUSED and node.kernel:
             overwrites = in_place and self._may_overwrite(values[0], node)
             return Instruction(node.kernel, [overwrites, *node.args], {})
+        if node.op is Builtin.EXPERTS and node.kernel:
+            return Instruction(node.kernel, node.args, {}, unpacks=len(node.made) > 1)
         if node.op is Builtin.JOIN:
             return Instruction(partial(_join, self._row_blocks(node.step)), [values], {})
         if node.op is Builtin.WAIT:

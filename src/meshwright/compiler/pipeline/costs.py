@@ -18,7 +18,7 @@ def flops(node: Node) -> int:
         return 2 * node.made[0].numel * shapes[-1][-2]
     if name == "head_loss":
         return 2 * node.operands[0].numel * shapes[1][0] * (1 + sum(node.args[-1][:2]))
-    if name == "_grouped_mm":
+    if name in ("_grouped_mm", "grouped_mm_fallback", "routed_mm", "routed_outer"):
         return 2 * node.operands[0].numel * shapes[1][-1]
     if name == "convolution":
         return 2 * node.made[0].numel * math.prod(shapes[1][1:])

@@ -11,8 +11,10 @@ from meshwright.compiler.pipeline.costs import stage_costs
 from meshwright.compiler.setup import MICROBATCH_AXIS, Setup
 from meshwright.layout.placement import REPLICATE
 from meshwright.schedule.actions import Kind, Schedule
-from meshwright.schedule.builders import build_schedule, choose_schedule
+from meshwright.schedule.builders import build_schedule, choose_schedule, forwards_first
 from meshwright.schedule.simulator import Costs
+
+_OVER_MICROBATCHES = (Builtin.ACCUMULATE, Builtin.JOIN)
 
 
 class When(Enum):
@@ -22,7 +24,7 @@ class When(Enum):
     """Made of weights alone: made where it is used, and under ZeRO-3 again for each use."""
     EACH_MICROBATCH = "each microbatch"
     AFTERWARDS = "afterwards"
-    """Needs all microbatches."""
+    """Needs all microbatches: it runs at the end, or between the forwards and the backwards."""
 
 
 def time_step(graph: Graph, setup: Setup) -> Timing:
@@ -38,6 +40,22 @@ def time_step(graph: Graph, setup: Setup) -> Timing:
     return Timing(graph, {name: stage_of[grids[name]] for name in grids}, schedule, costs)
 
 
+def _varies(node: Node) -> bool:
+    return any(v.placed.on(MICROBATCH_AXIS) != REPLICATE for v in (*node.operands, *node.made))
+
+
+def _awaited_by_microbatches(graph: Graph) -> tuple[set[Node], set[Node]]:
+    """Some nodes of each microbatch's backward may need what all microbatches have made.
+
+    Returns all that those nodes depend on, and the part of it that leads up to a sum or a join.
+    """
+    totals = [node for node in graph.nodes if node.op in _OVER_MICROBATCHES]
+    late = graph.dependents(value for node in totals for value in node.made)
+    in_loop = (n for n in graph.nodes if n.op not in _OVER_MICROBATCHES and _varies(n))
+    awaited = graph.ancestors(node for node in in_loop if not late.isdisjoint(node.operands))
+    return awaited, graph.ancestors(awaited.intersection(totals))
+
+
 class Timing:
     def __init__(
         self, graph: Graph, owners: Mapping[str, int], schedule: Schedule, costs: Costs
@@ -48,7 +66,12 @@ class Timing:
         self.stage: dict[Value, int] = {}
         for name, value in graph.sources(Source.PARAMETER).items():
             self.when[value], self.stage[value] = When.ON_DEMAND, owners[name]
-        self.of_node = {node: self._classify(node) for node in graph.nodes}
+        awaited, leading = _awaited_by_microbatches(graph)
+        self.of_node = {node: self._classify(node, awaited, leading) for node in graph.nodes}
+        self.between = [n for n in graph.nodes if n in awaited and self.runs_once(n)]
+        """What needs all forwards, and is needed by the backwards."""
+        if any(self.of_node[node] is When.AFTERWARDS for node in awaited):
+            self.schedule = forwards_first(schedule)
         self.destination: dict[tuple[Sink, object], int] = {
             key: owners[key[1]] if key[0] is Sink.GRADIENT else self.stage.get(value, 0)
             for key, value in graph.outputs.items()
@@ -65,17 +88,27 @@ class Timing:
     def in_loop(self, node: Node) -> bool:
         return self.of_node[node] is When.EACH_MICROBATCH or node.op is Builtin.ACCUMULATE
 
-    def _classify(self, node: Node) -> When:
-        seen = {self.when[value] for value in node.operands}
-        varies = any(value.placed.on(MICROBATCH_AXIS) != REPLICATE for value in node.made)
-        if When.AFTERWARDS in seen or node.op in (Builtin.ACCUMULATE, Builtin.JOIN):
+    def runs_once(self, node: Node) -> bool:
+        return self.of_node[node] is When.AFTERWARDS and node.op is not Builtin.ACCUMULATE
+
+    def _classify(self, node: Node, awaited: set[Node], leading: set[Node]) -> When:
+        seen, is_backward = {self.when[v] for v in node.operands}, node.role is Role.BACKWARD
+        if node.op in _OVER_MICROBATCHES:
             when = When.AFTERWARDS
-        elif When.EACH_MICROBATCH in seen or varies:
+        elif _varies(node):
+            when = When.EACH_MICROBATCH
+        elif When.EACH_MICROBATCH in seen and is_backward and node in awaited:
+            when = When.AFTERWARDS if node in leading else When.EACH_MICROBATCH
+        elif When.AFTERWARDS in seen:
+            when = When.AFTERWARDS
+        elif When.EACH_MICROBATCH in seen:
             when = When.EACH_MICROBATCH
         elif When.ON_DEMAND not in seen:
             when = When.ANY_TIME
+        elif all(value.is_weight for value in node.made):
+            when = When.ON_DEMAND
         else:
-            when = When.ON_DEMAND if all(v.is_weight for v in node.made) else When.EACH_MICROBATCH
+            when = When.AFTERWARDS if is_backward and node in leading else When.EACH_MICROBATCH
         for value in node.made:
             self.when[value], self.stage[value] = when, node.stage or 0
         return when

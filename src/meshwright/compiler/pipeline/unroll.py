@@ -1,8 +1,9 @@
 """One pipeline rank's program: the graph's blocks for each microbatch, in the schedule's order.
 
 Before the blocks come the random draws and the weights that stages share; after them, what needs
-all microbatches. Every rank posts its sends and receives in one global order, so none can
-deadlock. Layouts leave this pass on real ranks, without the microbatch axis.
+all microbatches, unless the backwards wait for it. Every rank posts its sends and receives in one
+global order, so none can deadlock.
+Layouts leave this pass on real ranks, without the microbatch axis.
 """
 
 from __future__ import annotations
@@ -18,8 +19,10 @@ from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import Grid
 from meshwright.layout.placement import Split
 from meshwright.layout.reshard import Move, ReshardStep
-from meshwright.schedule.actions import Action, Receive, Send
+from meshwright.schedule.actions import Action, Kind, Receive, Send
 from meshwright.schedule.transfers import place_transfers
+
+_TRAVELS = (When.EACH_MICROBATCH, When.AFTERWARDS)
 
 
 @lru_cache(maxsize=16384)
@@ -69,7 +72,12 @@ class _Unroller:
                 self._emit(node, None)
         self._hand_over(timing.borrowed_weights(graph))
         crossings = timing.crossings(graph)
+        has_turned = False
         for item in place_transfers(self.schedule, crossings, timing.costs)[self.here]:
+            kind = item.kind if isinstance(item, Action) else item.transfer.source.kind
+            if kind is not Kind.FORWARD and not has_turned:
+                has_turned = True
+                self._turn()
             if isinstance(item, Action):
                 self._run_block(item)
                 continue
@@ -155,6 +163,7 @@ class _Unroller:
         for user in self.users.get(value, ()):
             if (
                 user not in self.done
+                and self.timing.runs_once(user)
                 and self._rank(user.stage) == self.here
                 and all(self._key(operand, None) in self.made for operand in user.operands)
             ):
@@ -200,15 +209,21 @@ class _Unroller:
             self.program.nodes.append(ticket.node.serving(Builtin.WAIT, [ticket], []))
             self.leaving.remove(ticket)
 
-    def _finish(self) -> None:
-        timing, self.block = self.timing, None
-        travels = (When.EACH_MICROBATCH, When.AFTERWARDS)
-        for node in self.graph.nodes:
-            if timing.of_node[node] is not When.AFTERWARDS or node.op is Builtin.ACCUMULATE:
-                continue
-            self._hand_over(
-                (v, node.stage or 0) for v in node.operands if timing.when[v] in travels
-            )
+    def _turn(self) -> None:
+        """Between forward and backward, work out a loss that mixes rows, for every stage."""
+        timing, self.block = self.timing, "between"
+        self._run_once(timing.between)
+        self._hand_over(
+            (value, node.stage or 0)
+            for node in filter(timing.in_loop, self.graph.nodes)
+            for value in node.operands
+            if timing.when[value] is When.AFTERWARDS
+        )
+
+    def _run_once(self, nodes: Iterable[Node]) -> None:
+        when = self.timing.when
+        for node in nodes:
+            self._hand_over((v, node.stage or 0) for v in node.operands if when[v] in _TRAVELS)
             if node in self.done or self._rank(node.stage) != self.here:
                 continue
             if node.op is Builtin.JOIN:
@@ -217,8 +232,12 @@ class _Unroller:
                 self.program.nodes.append(node.serving(node.op, rows, [whole], steps=node.steps))
             else:
                 self._emit(node, None)
+
+    def _finish(self) -> None:
+        timing, self.block, earlier = self.timing, None, set(self.timing.between)
+        self._run_once(n for n in self.graph.nodes if timing.runs_once(n) and n not in earlier)
         for key, value in self.graph.outputs.items():
-            if timing.when[value] in travels:
+            if timing.when[value] in _TRAVELS:
                 self._hand_over([(value, timing.destination[key])])
             if self._rank(timing.destination[key]) == self.here:
                 self.program.outputs[key] = self._get(value, None)

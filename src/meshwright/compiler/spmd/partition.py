@@ -1,7 +1,6 @@
 """Put the planner's reshard steps wherever a value's layout is not the one that its user needs.
 
-A step along the microbatch axis is a step in time. A sum becomes ACCUMULATE. Rows can be joined
-only for an output: a model that needs them joined earlier cannot be microbatched exactly.
+A step along the microbatch axis is a step in time. A sum becomes ACCUMULATE, a gather JOIN.
 """
 
 from __future__ import annotations
@@ -16,27 +15,14 @@ from meshwright.capture.ir import Builtin, Graph, Node, Role, Sink, Source, Valu
 from meshwright.comm.reshard import sums_narrowly
 from meshwright.compiler.rewrites.widen import SHORT_FLOATS, conversion
 from meshwright.compiler.setup import MICROBATCH_AXIS, Setup
+from meshwright.compiler.spmd.mixing import waits
 from meshwright.compiler.spmd.propagate import batch_only, decide_node, usable
-from meshwright.errors import InexactError
 from meshwright.layout.layout import Layout
 from meshwright.layout.placement import REPLICATE, SUM, Partial, Split
 from meshwright.layout.reshard import Move, ReshardStep, plan_reshard
 from meshwright.layout.roles import AxisRole, role_of
 from meshwright.layout.storage import update_layout
 from meshwright.tensor.whole import warn_gathered
-
-
-class NeedsWholeBatch(InexactError):
-    def __init__(self, node: Node) -> None:
-        is_unknown = node.decision is not None and not node.decision.has_rule
-        doubt = " has no sharding rule (see mw.register_rule) and is assumed to be one that"
-        name = "an op" if isinstance(node.op, Builtin) else node.name
-        super().__init__(
-            f"{name} in {node.module or 'the root module'}{doubt * is_unknown} "
-            "mixes the rows of the batch, so "
-            "microbatches would change the result. Use microbatches=1, or Plan(exact=False) to "
-            "treat each microbatch as a batch of its own"
-        )
 
 
 def partition(graph: Graph, setup: Setup) -> None:
@@ -84,8 +70,6 @@ class _Partition:
         self.batch_only = batch_only(graph)
         self.nodes: list[Node] = []
         self.versions: dict[tuple[Value, Layout | torch.dtype, Hashable], Value] = {}
-        self.summed: dict[Value, Node] = {}
-        """What exists only after the last microbatch, with the op that first mixed the rows."""
 
     def run(self) -> None:
         graph, early = self.graph, self.graph.early
@@ -130,14 +114,6 @@ class _Partition:
             for value, layout in zip(node.operands, decision.operands, strict=True)
         ]
         node.rewire(operands)
-        self._append(node)
-
-    def _append(self, node: Node) -> None:
-        cause = next((self.summed[v] for v in node.operands if v in self.summed), None)
-        if cause is not None:
-            if any(v.placed.on(MICROBATCH_AXIS) != REPLICATE for v in (*node.operands, *node.made)):
-                raise NeedsWholeBatch(cause)
-            self.summed |= dict.fromkeys(node.made, cause)
         self.nodes.append(node)
 
     def _deliver(self, value: Value, keys: list[tuple[Sink, str]], node: Node) -> None:
@@ -163,8 +139,7 @@ class _Partition:
         for step in steps:
             key = (value, step.target, (user.stage, _gathers_sequence(value, step) and user.role))
             if key not in self.versions:
-                may_join = sink not in (None, Sink.GRADIENT)
-                self.versions[key] = self._take(value, step, user, may_join)
+                self.versions[key] = self._take(value, step, user)
             value = self.versions[key]
         return self._converted(value, dtype, user)
 
@@ -176,7 +151,7 @@ class _Partition:
             node = conversion(value, dtype, served)
             decision = decide_node(node, [layout], layout.grid, [layout])
             node.decision = replace(decision, operands=(layout,), results=(layout,))
-            self._append(node)
+            self.nodes.append(node)
             self.versions[key] = node.made[0]
         return self.versions[key]
 
@@ -191,24 +166,22 @@ class _Partition:
             for name in source.grid.names:
                 is_cut = isinstance(target.on(name), Split)
                 scattered = scattered.placing(name, target.on(name)) if is_cut else scattered
-        stops = source, scattered, scattered.placing(MICROBATCH_AXIS, after), target
+        between = _whole_in_time(scattered) if waits(before, after) else scattered
+        stops = source, scattered, between, scattered.placing(MICROBATCH_AXIS, after), target
         return tuple(step for pair in pairwise(stops) for step in plan_reshard(*pair))
 
-    def _take(self, value: Value, step: ReshardStep, user: Node, may_join: bool) -> Value:
+    def _take(self, value: Value, step: ReshardStep, user: Node) -> Value:
         result = value.twin(layout=step.target)
         names = step.source.grid.names
         in_time = step.axis is not None and names[step.axis] == MICROBATCH_AXIS
         if in_time and step.move.communicates:
             is_sum = step.move is Move.ALL_REDUCE
-            if not is_sum and not (may_join and step.move is Move.ALL_GATHER):
-                raise NeedsWholeBatch(user)
             op, maker = Builtin.ACCUMULATE if is_sum else Builtin.JOIN, value.node or user
             self.nodes.append(maker.serving(op, [value], [result], steps=(step,)))
-            self.summed[result] = maker
             return result
         if value in self.batch_only and not isinstance(
             step.target.on(MICROBATCH_AXIS), Split | Partial
         ):
             self.batch_only.add(result)
-        self._append(user.serving(Builtin.RESHARD, [value], [result], steps=(step,)))
+        self.nodes.append(user.serving(Builtin.RESHARD, [value], [result], steps=(step,)))
         return result

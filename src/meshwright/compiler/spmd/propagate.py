@@ -5,21 +5,23 @@ All stages share one grid here: a stage's axes, and the microbatch axis.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from meshwright.capture.inline import inline
 from meshwright.capture.ir import Graph, Node, Role, Sink, Source, Value
+from meshwright.capture.signatures import call_of
 from meshwright.compiler.setup import MICROBATCH_AXIS, Setup
+from meshwright.compiler.spmd.mixing import Mixing, NeedsWholeBatch
 from meshwright.compiler.spmd.sequence import sequence_dims
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import Grid
 from meshwright.layout.placement import REPLICATE, Partial, Shard, Split
 from meshwright.layout.roles import AxisRole
 from meshwright.layout.storage import compute_layout
-from meshwright.rules.call import OpCall, Operand, Result, hashable, map_leaves
+from meshwright.rules.call import hashable
 from meshwright.rules.constraint import lay_out_like
 from meshwright.rules.solver import Decision, decide
 from meshwright.rules.table import rule_cache
@@ -52,21 +54,29 @@ def propagate(graph: Graph, setup: Setup) -> None:
         value.layout = layout
         value.is_weight = key[0] is Source.PARAMETER or key in setup.frozen_inputs
     early: dict[Value, set[str]] = {}
+    whole: set[Node] = set()
     while True:
-        sweep = _Sweep(graph, grid, early)
+        sweep = _Sweep(graph, grid, early, whole)
         sweep.run()
-        shared = _shared_reductions(graph, sweep.seen)
-        if all(axes <= early.get(value, set()) for value, axes in shared.items()):
+        shared, mixing = _shared_reductions(graph, sweep.seen), Mixing(graph, sweep.learnt)
+        unsettled = mixing.misplaced(setup.is_exact)
+        if stuck := [node for node in graph.nodes if node in unsettled and node in whole]:
+            raise NeedsWholeBatch(mixing.late.get(stuck[0], stuck[0]))
+        whole |= unsettled
+        if not unsettled and all(axes <= early.get(v, set()) for v, axes in shared.items()):
             break
         for value, axes in shared.items():
             early.setdefault(value, set()).update(axes)
-    _narrow(graph, grid)
+    _narrow(graph, grid, mixing.late)
     graph.early = {v: layout for v, layout in sweep.seen.items() if v.node and v in sweep.changed}
 
 
 class _Sweep:
-    def __init__(self, graph: Graph, grid: Grid, early: Mapping[Value, set[str]]) -> None:
-        self.graph, self.grid, self.early = graph, grid, early
+    def __init__(
+        self, graph: Graph, grid: Grid, early: Mapping[Value, set[str]], whole: set[Node]
+    ) -> None:
+        """The nodes in `whole` run once, on the rows of all microbatches."""
+        self.graph, self.grid, self.early, self.whole = graph, grid, early, whole
         self.seen = {value: usable(value, value.placed) for value in graph.inputs.values()}
         self.changed: set[Value] = set()
         self.learnt = set(graph.sources(Source.PARAMETER).values())
@@ -104,6 +114,9 @@ class _Sweep:
             held = [_summed(layout, MICROBATCH_AXIS) for layout in held]
         likes = [result and result.like for result in node.results]
         wanted = [self._hint(self.replaced.get(like, like)) if like else None for like in likes]
+        if node in self.whole:
+            held = [layout.placing(MICROBATCH_AXIS, REPLICATE) for layout in held]
+            wanted = [layout and layout.placing(MICROBATCH_AXIS, REPLICATE) for layout in wanted]
         decision = decide_node(node, held, self.grid, wanted)
         # A native draw depends on the shard, so its recomputation must have the same one.
         return self.drawn.setdefault(node.kwargs["seed"], decision) if node.is_seeded else decision
@@ -141,16 +154,6 @@ class _Sweep:
 def _summed(layout: Layout, axis: str) -> Layout:
     is_partial = layout.is_partial and isinstance(layout.on(axis), Partial)
     return layout.placing(axis, REPLICATE) if is_partial else layout
-
-
-def call_of(node: Node, layouts: Sequence[Layout]) -> OpCall:
-    remaining = iter(layouts)
-    args, kwargs = map_leaves(
-        Value, lambda v: Operand(next(remaining), v.dtype, v.is_weight), node.args, node.kwargs
-    )
-    return OpCall(
-        node.op, args, kwargs, [Result(v.shape, v.dtype) if v else None for v in node.results]
-    )
 
 
 def decide_node(
@@ -194,7 +197,7 @@ def _shared_reductions(graph: Graph, seen: Mapping[Value, Layout]) -> dict[Value
     return found
 
 
-def _narrow(graph: Graph, grid: Grid) -> None:
+def _narrow(graph: Graph, grid: Grid, late: Container[Node]) -> None:
     """Where all users take the same slice of a replicated value, compute only that slice.
 
     Masks and position tables start replicated, as nothing that they come from is sharded.
@@ -210,7 +213,7 @@ def _narrow(graph: Graph, grid: Grid) -> None:
         if len(node.results) == 1 and node.made and not is_random and not node.made[0].is_weight:
             value = node.made[0]
             wanted = _common_slice(value.placed, demands.get(value, []))
-            if wanted is not value.placed:
+            if wanted is not value.placed and node not in late:
                 narrowed = decide_node(node, decision.operands, grid, [wanted])
                 if (
                     narrowed.results[0] is wanted

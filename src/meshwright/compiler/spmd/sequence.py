@@ -6,13 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable
 
 from meshwright.capture.ir import Graph, Role, Source, Value
+from meshwright.capture.signatures import signature_for
 from meshwright.compiler.pipeline.costs import flops
-from meshwright.layout.layout import Layout
-from meshwright.layout.mesh import Grid
-from meshwright.rules.call import OpCall, Operand, Result, map_leaves
-from meshwright.rules.table import signature_of
 
-_ONE_RANK = Grid((), (), (0,))
 BatchDim = tuple[int, int]
 
 
@@ -23,13 +19,10 @@ def sequence_dims(graph: Graph) -> dict[int, int]:
         for index, value in graph.sources(Source.BATCH).items()
     }
     work: Counter[BatchDim] = Counter()
-    describe = lambda v: Operand(Layout.replicated(_ONE_RANK, v.shape), v.dtype)
     for node in graph.nodes:
         if node.role is not Role.FORWARD or not any(map(origins.get, node.operands)):
             continue
-        results = [value and Result(value.shape, value.dtype) for value in node.results]
-        args, kwargs = map_leaves(Value, describe, node.args, node.kwargs)
-        if (signature := signature_of(OpCall(node.op, args, kwargs, results))) is None:  # type: ignore[arg-type]
+        if (signature := signature_for(node)) is None:
             continue
         reached: dict[Hashable, set[BatchDim]] = defaultdict(set)
         for value, dims in zip(node.operands, signature.operands, strict=True):

@@ -29,7 +29,7 @@ from meshwright.compiler.dynamic_shapes.interpolate import (
     UnlikeError,
     are_independent,
 )
-from meshwright.compiler.spmd.partition import NeedsWholeBatch
+from meshwright.compiler.spmd.mixing import NeedsWholeBatch
 from meshwright.train.static.recording import Compiled, Recording
 from meshwright.train.static.sampler import Sampler
 

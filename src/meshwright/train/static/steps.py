@@ -18,7 +18,7 @@ from meshwright.capture.failures import RUN_EAGERLY
 from meshwright.capture.state.journal import Reason
 from meshwright.capture.state.places import Line
 from meshwright.capture.state.stand_ins import Purpose
-from meshwright.compiler.spmd.partition import NeedsWholeBatch
+from meshwright.compiler.spmd.mixing import NeedsWholeBatch
 from meshwright.eager.agreement import StepCheck
 from meshwright.eager.gradients import optimized_parameters
 from meshwright.errors import CaptureError

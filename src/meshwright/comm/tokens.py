@@ -1,0 +1,84 @@
+"""Taking rows to their experts and back. Any number may go to one expert, and none is dropped."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from meshwright.comm import world
+from meshwright.comm.group import Group
+from meshwright.layout.cut import even_sizes
+from meshwright.layout.mesh import Grid
+from meshwright.rules.experts import sort_by_expert
+
+
+class Permutation(NamedTuple):
+    order: Tensor
+    inverse: Tensor
+
+    @staticmethod
+    def of(order: Tensor) -> Permutation:
+        positions = torch.arange(len(order), device=order.device)
+        return Permutation(order, torch.empty_like(order).scatter_(0, order, positions))
+
+
+class Journey(NamedTuple):
+    group: Group
+    sent: list[int]
+    received: list[int]
+    regrouping: Permutation
+    """Rows arrive by sender, and are wanted by expert."""
+
+
+class Routes(NamedTuple):
+    sorting: Permutation
+    journey: Journey | None = None
+
+
+def route(ids: Tensor, count: int, grid: Grid, axis: str | None) -> tuple[Routes, Tensor, Tensor]:
+    """Also each dispatched row's expert, and where the rows of this rank's experts end.
+
+    `axis`, if any, deals out the `count` experts evenly.
+    """
+    experts, order, ends = sort_by_expert(ids, count)
+    if axis is None:
+        return Routes(Permutation.of(order)), experts, ends
+    group = world.group(grid.line(world.rank(), grid.names.index(axis)))
+    held = even_sizes(count, len(group.ranks))
+    first, own = sum(held[: group.index]), held[group.index]
+    held[-1] += 1  # for the rows that name no expert
+    going = ends.diff(prepend=ends.new_zeros(1), append=ends.new_full((1,), len(ids))).split(held)
+    coming = ends.new_empty(len(held), held[group.index])
+    group.all_to_all(list(coming), list(going)).wait()
+    totals = torch.stack([*(counts.sum() for counts in going), *coming.sum(1)]).tolist()
+    sent, received = totals[: len(held)], totals[len(held) :]
+    arrivals = torch.arange(first, first + held[group.index], device=ids.device).repeat(len(held))
+    arrivals = arrivals.repeat_interleave(coming.view(-1), output_size=sum(received))
+    experts, regrouping = arrivals.sort(stable=True)
+    journey = Journey(group, sent, received, Permutation.of(regrouping))
+    ends = coming.sum(0)[:own].cumsum(0, dtype=torch.int32)
+    return Routes(Permutation.of(order), journey), experts, ends
+
+
+def dispatch(rows: Tensor, routes: Routes) -> Tensor:
+    rows = rows.index_select(0, routes.sorting.order)
+    if journey := routes.journey:
+        rows = _exchange(rows, journey.group, journey.sent, journey.received)
+        rows = rows.index_select(0, journey.regrouping.order)
+    return rows
+
+
+def combine(rows: Tensor, routes: Routes) -> Tensor:
+    """The inverse of `dispatch`."""
+    if journey := routes.journey:
+        rows = rows.index_select(0, journey.regrouping.inverse)
+        rows = _exchange(rows, journey.group, journey.received, journey.sent)
+    return rows.index_select(0, routes.sorting.inverse)
+
+
+def _exchange(rows: Tensor, group: Group, sent: list[int], received: list[int]) -> Tensor:
+    arrived = rows.new_empty(sum(received), *rows.shape[1:])
+    group.all_to_all(list(arrived.split(received)), list(rows.split(sent))).wait()
+    return arrived

@@ -1,0 +1,175 @@
+"""Run routed products on rows that are sorted by expert, and lie on their experts' ranks.
+
+Rows stay dispatched through the elementwise ops between two products, and so travel once each way:
+
+    routed_mm(silu(routed_mm(x, up, ids)), down, ids)
+    ->  combine(grouped_mm(silu(grouped_mm(dispatch(x), up)), down))
+
+Any other op gets them back in their own order. A dispatched value keeps the layout of the value
+that it stands for, which is right for its memory if the routing is even.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshwright.capture.ir import Builtin, Graph, Node, Value
+from meshwright.comm.tokens import combine, dispatch, route
+from meshwright.compiler.setup import Setup
+from meshwright.layout.layout import Layout
+from meshwright.layout.roles import AxisRole
+from meshwright.rules.experts import grouped_mm, grouped_outer, routed_mm, routed_outer
+from meshwright.rules.pointwise import pointwise
+from meshwright.rules.table import rule_for
+
+aten = torch.ops.aten
+_ALONG_A_DIM = ("split", "split_with_sizes", "slice", "cat", "slice_backward")
+
+
+@dataclass(eq=False)
+class _Routing:
+    ids: Value
+    routes: Value
+    ends: Value
+    travels: bool
+    dispatched: dict[Value, Value] = field(default_factory=dict)
+
+
+def dispatch_tokens(graph: Graph, setup: Setup) -> None:
+    if any(node.op in (routed_mm, routed_outer) for node in graph.nodes):
+        _Dispatcher(graph).run()
+
+
+class _Dispatcher:
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.nodes = graph, list[Node]()
+        self.routings: dict[tuple[Value, int], _Routing] = {}
+        self.away: dict[Value, _Routing] = {}
+        """The values that were made on dispatched rows."""
+        self.combined: set[Value] = set()
+
+    def run(self) -> None:
+        graph = self.graph
+        for node in graph.nodes:
+            if node.op in (routed_mm, routed_outer):
+                self._product(node)
+            elif routing := self._routing_of(node):
+                self._row_wise(node, routing)
+            elif node.name == "new_zeros" and (routing := self.away.get(node.operands[0])):
+                node.substitute(routing.dispatched)  # it lends only its dtype and device
+                node.has_guests = routing.travels
+                self.nodes.append(node)
+            else:
+                self._bring_back(node.operands, node)
+                self.nodes.append(node)
+        self._bring_back(list(graph.outputs.values()), self.nodes[-1])
+        read = {value for node in self.nodes for value in node.operands} | {*graph.outputs.values()}
+        graph.nodes = [n for n in self.nodes if n.name != "index" or n.made[0] in read]
+
+    def _call(self, served: Node, kernel: Callable[..., Any], args: Any, *made: Value) -> None:
+        self.nodes.append(served.serving(Builtin.EXPERTS, args, made, kernel=kernel))
+
+    def _product(self, node: Node) -> None:
+        first, second, ids = node.operands
+        (result,) = node.made
+        routing = self._route(ids, (second if node.op is routed_mm else result).shape[0], node)
+        first = self._dispatched(first, routing, node)
+        if node.op is routed_outer:
+            second = self._dispatched(second, routing, node)
+            self._call(node, grouped_outer, (first, second, routing.ends), result)
+        else:
+            self._bring_back([second], node)
+            self._call(node, grouped_mm, (first, second, routing.ends), self._away(result, routing))
+
+    def _route(self, ids: Value, count: int, user: Node) -> _Routing:
+        if (ids, count) not in self.routings:
+            grid = ids.placed.grid
+            axis = next((n for n in grid.axes(AxisRole.EXPERTS) if grid.size(n) > 1), None)
+            routes, ends = (
+                Value(shape, torch.int32, ids.device, layout=Layout.replicated(grid, shape))
+                for shape in ((), (count,))
+            )
+            experts = ids.twin(dtype=torch.int64)
+            self._call(user, route, (ids, count, grid, axis), routes, experts, ends)
+            self.routings[ids, count] = _Routing(ids, routes, ends, bool(axis), {ids: experts})
+        return self.routings[ids, count]
+
+    def _away(self, value: Value, routing: _Routing) -> Value:
+        self.away[value] = routing
+        return routing.dispatched.setdefault(value, value.twin())
+
+    def _dispatched(self, value: Value, routing: _Routing, user: Node) -> Value:
+        if value not in routing.dispatched:
+            if value.node and _looks_up(value, routing):
+                table, experts = value.node.operands[0], routing.dispatched[routing.ids]
+                self.nodes.append(value.node.copied([table, experts], has_guests=routing.travels))
+            else:
+                self._bring_back([value], user)
+                self._call(user, dispatch, (value, routing.routes), value.twin())
+            routing.dispatched[value] = self.nodes[-1].made[0]
+        return routing.dispatched[value]
+
+    def _bring_back(self, values: list[Value], user: Node) -> None:
+        for value in values:
+            if (routing := self.away.get(value)) and value not in self.combined:
+                self._call(user, combine, (routing.dispatched[value], routing.routes), value)
+                self.combined.add(value)
+
+    def _routing_of(self, node: Node) -> _Routing | None:
+        """The one under which a node can run without any row moving."""
+        routing = next((self.away[v] for v in node.operands if v in self.away), None)
+        rows = _row_operands(node, routing.ids) if routing else []
+        if routing is None or any((v in self.away) > (v in rows) for v in node.operands):
+            return None
+        is_there = all(v in routing.dispatched or _looks_up(v, routing) for v in rows)
+        return routing if is_there else None
+
+    def _row_wise(self, node: Node, routing: _Routing) -> None:
+        rows = _row_operands(node, routing.ids)
+        operands = [self._dispatched(v, routing, node) if v in rows else v for v in node.operands]
+        if node.name == "index_put":  # a sum over the rows, wherever they are
+            node.rewire(operands)
+            node.has_guests = routing.travels
+            self.nodes.append(node)
+            return
+        self.nodes.append(node.copied(operands, has_guests=routing.travels))
+        routing.dispatched.update(zip(node.made, self.nodes[-1].made, strict=True))
+        self.away |= dict.fromkeys(node.made, routing)
+        if node.name == "slice_backward":
+            _, sizes, *window = node.args
+            made = self.nodes.pop().made
+            self._call(node, widen_rows, (*operands, sizes[1:], *window), *made)
+
+
+def _looks_up(value: Value, routing: _Routing) -> bool:
+    """Whether it is `table[ids]`, such as each row's bias."""
+    node = value.node
+    return node is not None and node.op is aten.index.Tensor and node.args[1] == [routing.ids]
+
+
+def _row_operands(node: Node, ids: Value) -> list[Value]:
+    """Those that have the rows, if the kernel treats any number of them one by one."""
+    if node.decision is None or not node.made or node.draws:
+        return []
+    result = node.made[0]
+    if node.op is aten.index_put.default:
+        _, indices, values, *accumulates = node.args
+        is_sum = accumulates == [True] and indices == [ids] and len(result.shape) == 2
+        return [ids, values] if is_sum else []
+    if len(result.shape) != 2 or any(value.device != result.device for value in node.operands):
+        return []
+    if node.name in _ALONG_A_DIM:
+        is_whole = node.name != "slice_backward" or not result.placed.cuts(1)
+        return node.operands if node.decision.call.dim(ndim=2) == 1 and is_whole else []
+    if rule_for(node.op) is not pointwise:
+        return []
+    return [v for v in node.operands if len(v.shape) == 2 and v.shape[0] == result.shape[0]]
+
+
+def widen_rows(grad: Tensor, widths: list[int], *window: int) -> Tensor:
+    return aten.slice_backward(grad, [len(grad), *widths], *window)

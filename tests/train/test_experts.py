@@ -1,0 +1,256 @@
+"""Mixtures of experts against one process, on every axis."""
+
+from functools import partial
+
+import pytest
+import torch
+import transformers as hf
+from torch import nn
+
+import meshwright as mw
+import oracle
+import zoo
+from compiling import collectives, compiled
+from meshwright.capture.printer import op_label
+from oracle import check_model, check_script, short_id
+from ranks import run_ranks
+
+BATCHES = [zoo.batch("mixtral", seed) for seed in range(2)]
+
+
+def mixtral(form="grouped_mm", experts=5, layers=1, **changes):
+    model = zoo.build("mixtral", num_local_experts=experts, num_hidden_layers=layers, **changes)
+    model.set_experts_implementation(form)
+    return model
+
+
+def with_biases(form="grouped_mm"):
+    """Its experts have biases, and interleave their gates."""
+    torch.manual_seed(0)
+    sizes = {"num_hidden_layers": 1, "num_local_experts": 3, "num_experts_per_tok": 2}
+    config = hf.AutoConfig.for_model("gpt_oss", **zoo._DECODER | sizes, head_dim=8)
+    model = hf.AutoModelForCausalLM.from_config(config, experts_implementation=form)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter) * 0.05)
+    return model
+
+
+def checkpointed():
+    model = mixtral(use_cache=False)
+    model.activation_checkpointing_enable()
+    return model
+
+
+def with_lora():
+    import peft
+
+    targets = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    options = {"target_modules": [], "target_parameters": targets, "init_lora_weights": False}
+    return peft.get_peft_model(mixtral(), peft.LoraConfig(r=2, **options))
+
+
+MODELS = {
+    "grouped": mixtral,
+    "batched": partial(mixtral, "batched_mm"),
+    "one a token": partial(mixtral, num_experts_per_tok=1),
+    "biases": with_biases,
+    "batched biases": partial(with_biases, "batched_mm"),
+    "checkpointed": checkpointed,
+    "lora": with_lora,
+}
+
+
+def count(program, label):
+    return sum(op_label(node) == label for node in program.nodes)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_over_dp_no_token_leaves_its_rank_and_each_is_sorted_once(name):
+    program = compiled(MODELS[name](), BATCHES[0], {"dp": 2}, mw.Plan(microbatches=2))
+    moved = {op_label(n) for n in collectives(program) if n.made[0].dtype.is_floating_point}
+    assert moved == {"all_reduce[dp]"}
+    sorts = 2 if name == "checkpointed" else 1
+    assert (count(program, "sort"), count(program, "route")) == (0, 2 * sorts)
+    assert count(program, "dispatch") <= 2 * (1 + sorts) >= count(program, "combine")
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("axes", [{"dp": 2}, {"ep": 2}], ids=short_id)
+def test_every_form_is_exact(name, axes):
+    check_model(MODELS[name], BATCHES, axes, mw.Plan(microbatches=2))
+
+
+@pytest.mark.parametrize(
+    ("axes", "plan", "mode"),
+    [
+        ({"ep": 2}, mw.Plan(zero=3), "loop"),
+        ({"ep": 2}, mw.Plan(zero=1, recompute="model.layers"), "eager"),
+        ({"dp": 2, "ep": 2}, mw.Plan(), "static"),
+        ({"ep": 2, "dp": 2}, mw.Plan(zero=3, microbatches=2, recompute="model.layers"), "static"),
+        ({"dp": 2, "ep": 2}, mw.Plan(zero=2), "loop"),
+        ({"ep": 2, "tp": 2}, mw.Plan(sequence=True), "static"),
+        ({"ep": 2, "tp": 2}, mw.Plan(), "loop"),
+        ({"pp": 2, "ep": 2}, mw.Plan(microbatches=3, schedule="zero-bubble"), "static"),
+        ({"replica": 2, "ep": 2}, mw.Plan(zero=1), "static"),
+        ({"ep": 2, "cp": 2}, mw.Plan(zero=1, microbatches=2), "static"),
+    ],
+    ids=short_id,
+)
+def test_ep_combines_with_the_other_axes(axes, plan, mode):
+    build = partial(mixtral, layers=2, output_router_logits=True, router_aux_loss_coef=0.5)
+    shares = check_model(build, BATCHES, axes, plan, mode)
+    assert max(shares) < 0.7
+
+
+def test_a_rank_may_have_no_expert_or_no_token():
+    batches = [zoo.batch("mixtral", 0, rows=2), zoo.batch("mixtral", 1, rows=5)]
+    check_model(partial(mixtral, experts=3), batches, {"ep": 4})
+
+
+@pytest.mark.parametrize("form", ["eager", "batched_mm"])
+@pytest.mark.parametrize("axes", [{"dp": 2}, {"ep": 2}], ids=short_id)
+def test_other_forms_run_eagerly(form, axes):
+    shares = check_model(partial(mixtral, form), BATCHES, axes, mode="loop")
+    assert (max(shares) < 0.7) == ("ep" in axes)
+
+
+def test_ep_needs_an_example():
+    with pytest.raises(mw.MeshwrightError, match="experts are found.*example=batch"):
+        run_ranks(2, _without_example)
+
+
+def _without_example():
+    mw.parallelize(mixtral(), None, mw.Mesh(ep=2))
+
+
+class Mixture(nn.Module):
+    """Written by hand. It counts its routing, and balances by a bias that it keeps in a buffer."""
+
+    def __init__(self, experts=4, width=8, leaks=False):
+        super().__init__()
+        torch.manual_seed(0)
+        self.inlet, self.router = nn.Linear(4, 8), nn.Linear(8, experts)
+        self.up = nn.Parameter(torch.randn(experts, 8, width) / 3)
+        self.down = nn.Parameter(torch.randn(experts, width, 8) / width**0.5)
+        self.register_buffer("bias", torch.zeros(experts))
+        self.register_buffer("counts", torch.zeros(experts))
+        self.leaks = leaks
+
+    def forward(self, x):
+        x, experts = self.inlet(x), len(self.up)
+        scores = self.router(x).sigmoid()
+        ids = (scores + self.bias).topk(2).indices
+        order = ids.flatten().argsort(stable=True)
+        counts = ids.flatten().float().histc(experts, 0, experts - 1)
+        ends, product = counts.cumsum(0, dtype=torch.int32), hf.integrations.moe._grouped_mm
+        hidden = product(x[order // 2], self.up, ends).tanh()
+        hidden = hidden + hidden.roll(1, 0) if self.leaks else hidden
+        rows = product(hidden, self.down, ends) * scores.gather(1, ids).flatten()[order, None]
+        if self.training:
+            self.counts += counts
+            self.bias += 0.05 * (counts.mean() - counts).sign()
+        return x.index_add(0, order // 2, rows)
+
+
+def squared(model, x):
+    return model(x).square().mean()
+
+
+def _routed_by_buffers(setting, options):
+    model = Mixture(**options)
+    batches = torch.randn(4, 7, 4).unbind()
+    train = setting.prepare(model, oracle.sgd(model), batches[0], squared)
+    evaluate = getattr(setting, "step", None) and setting.step.evaluate
+    history = []
+    for batch, favoured in zip(batches, ([], [0, 1], [2, 3], [])):
+        model.bias[favoured] += 10
+        history.append(train(batch))
+        model.bias[favoured] -= 10
+        with torch.no_grad():
+            model.eval()
+            history.append(float(evaluate(batch) if evaluate else squared(model, batch)))
+            model.train()
+    return history, dict(model.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("plan", "mode", "options"),
+    [
+        (mw.Plan(microbatches=2), "static", {}),
+        (mw.Plan(), "loop", {}),
+        (mw.Plan(), "static", {"leaks": True}),
+    ],
+    ids=short_id,
+)
+def test_all_tokens_go_to_one_rank_and_then_to_the_other(plan, mode, options):
+    check_script(_routed_by_buffers, {"ep": 2}, plan, mode, args=(options,))
+
+
+def test_a_sort_whose_order_shows_is_kept():
+    batch = torch.ones(7, 4)
+    assert count(compiled(Mixture(leaks=True), batch, {"dp": 2}, loss_fn=squared), "sort") == 1
+    assert count(compiled(Mixture(), batch, {"dp": 2}, loss_fn=squared), "sort") == 0
+
+
+def adam(model):
+    return torch.optim.AdamW(model.parameters(), lr=1e-2, eps=1e-3)
+
+
+def test_replicas_of_large_experts_share_their_update():
+    batches = torch.randn(2, 9, 4, generator=torch.Generator().manual_seed(0)).unbind()
+    build = partial(Mixture, experts=7, width=4000)
+    check_model(build, batches, {"dp": 2, "ep": 2}, make_optimizer=adam, loss_fn=squared)
+
+
+def _saved_and_loaded(folder):
+    losses = []
+    for axes, source, target in (
+        ({"ep": 2}, None, "a"),
+        ({"tp": 2}, "a", "b"),
+        ({"ep": 2}, "b", "c"),
+    ):
+        model = mixtral()
+        optimizer = oracle.sgd(model)
+        mw.parallelize(model, optimizer, mw.Mesh(**axes), mw.Plan(zero=1), example=BATCHES[0])
+        if source:
+            mw.load(folder / source, model, optimizer)
+        step = mw.TrainStep(model, optimizer, clip_norm=oracle.CLIP)
+        losses.append((step(BATCHES[0]).item(), step.grad_norm.item()))
+        mw.save(folder / target, model, optimizer)
+    mw.export(folder / "hub", model)
+    return losses
+
+
+def test_checkpoints_and_export_move_between_meshes(tmp_path):
+    expected = oracle.plain_run(mixtral(), BATCHES[:1] * 3)
+    losses, _ = run_ranks(2, _saved_and_loaded, tmp_path)
+    exported = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "hub")
+    oracle.assert_same((losses, exported.state_dict()), expected)
+
+
+def _verified():
+    report = mw.verify(mixtral(), BATCHES[0], mw.Mesh(ep=2))
+    return report.ok
+
+
+def test_verify_knows_ep():
+    assert run_ranks(2, _verified) == [True, True]
+
+
+def _lengths_that_change(setting):
+    model = Mixture()
+    batches = [torch.randn(rows, 4) for rows in range(8, 20)]
+    train = setting.prepare(model, oracle.sgd(model), batches[0], squared)
+    history = [train(batch) for batch in batches]
+    assert not setting.axes or setting.step.program.family
+    return history, dict(model.state_dict())
+
+
+def test_one_program_serves_other_numbers_of_tokens():
+    check_script(_lengths_that_change, {"ep": 2}, mode="static")
+
+
+@pytest.mark.slow
+def test_inductor_leaves_the_rows_that_travel_alone():
+    check_model(with_biases, BATCHES, {"ep": 2}, mode="compile")
