@@ -41,6 +41,16 @@ def guarded_fake_mode(**options: Any) -> Any:
     return mode
 
 
+def make_fake(mode: Any, shape: Any, strides: Any, offset: int, dtype: Any, *place: Any) -> Any:
+    """`place` is the device, and the fake tensor whose memory it is to share, if any."""
+    device, base = place
+    with torch._C._DisableTorchDispatch():
+        meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+        if base is not None:
+            meta.set_(base.untyped_storage(), offset, shape, strides)
+    return FakeTensor(mode, meta, device)
+
+
 def asks_for_address(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and "Cannot access data pointer" in str(error)
 

@@ -8,7 +8,9 @@ from expecttest import assert_expected_inline
 from torch import nn
 
 import meshwright as mw
+import zoo
 from compiling import captured, compiled, listing
+from meshwright.capture.fakes import FakeResults
 from meshwright.capture.ir import Builtin, Role, Sink
 from meshwright.capture.outline import graph_of, outline_of
 from meshwright.capture.verifier import verify_graph
@@ -105,3 +107,10 @@ def test_the_verifier_refuses_a_builtin_whose_layouts_do_not_fit(op):
         node.steps = (dataclasses.replace(node.step, source=other, target=other),)
     with pytest.raises(mw.MeshwrightError, match="wrong operands or layouts"):
         verify_graph(program, "a pass")
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "t5", "resnet"])
+def test_remembered_results_give_the_graph_of_the_fake_mode(name, monkeypatch):
+    remembered = outline_of(captured(zoo.build(name), zoo.batch(name)))
+    monkeypatch.setattr(FakeResults, "run", lambda self, op, args, kwargs: op(*args, **kwargs))
+    assert outline_of(captured(zoo.build(name), zoo.batch(name))) == remembered

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from meshwright import _torch
 from meshwright.capture.aliasing import Alias, functional_twin
+from meshwright.capture.fakes import FakeResults
 from meshwright.capture.ir import Graph, Node, Role, Source, Value
 from meshwright.capture.state.places import CUT_OFF, Line
 from meshwright.capture.state.stand_ins import Purpose
@@ -28,6 +29,7 @@ CAPTURE_SEED = 0x6D657368
 
 _IDENTITIES = {aten.detach.default, aten.alias.default, aten.clone.default, aten.lift_fresh.default}
 _IDENTITIES |= {aten.lift_fresh_copy.default}
+_DEVICE_OF = torch.ops.prim.device.default
 _ASSIGNS_DATA = "it assigns to a tensor's .data: keep the value in a buffer, and use copy_"
 
 
@@ -71,6 +73,8 @@ class Recorder(_torch.DispatchMode):
     def __init__(self, fake_mode: Any) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.graph, self.fake_mode = Graph(), fake_mode
+        has_plain_sizes = fake_mode is not None and fake_mode.shape_env is None
+        self._results = FakeResults(fake_mode) if has_plain_sizes else None
         self.tracer: Tracer | None = None
         self.externals: list[Tensor] = []
         self.constants: dict[int, Tensor] = {}
@@ -191,6 +195,8 @@ class Recorder(_torch.DispatchMode):
         return self._constant(drawn)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if op is _DEVICE_OF and type(args[0]) is _torch.FakeTensor:  # two in three calls
+            return args[0].device
         if self.tracer:
             return self.tracer.untraced(self._dispatch, op, args, kwargs or {})
         return self._dispatch(op, args, kwargs or {})
@@ -226,7 +232,7 @@ class Recorder(_torch.DispatchMode):
         value_args, value_kwargs = map_leaves(Tensor, self.value_of, args, kwargs)
         if _torch.op_name(op).startswith("as_strided") and not _keeps_elements(*args[:4]):
             raise CaptureError(f"{op} depends on how a tensor lies in memory")
-        returned = op(*args, **kwargs)
+        returned = self._results.run(op, args, kwargs) if self._results else op(*args, **kwargs)
         tensors = list(returned) if isinstance(returned, list | tuple) else [returned]
         if any(isinstance(each, Tensor) for each in tensors) or returned is None:
             self._record(op, args, kwargs, (value_args, value_kwargs), tensors)

@@ -1,0 +1,75 @@
+"""Runs ops on fake tensors. Like layers repeat their ops, so results are made from memory."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from meshwright import _torch
+from meshwright.rules.call import written_arguments
+
+_OWN_KEYS = {int, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
+
+
+class _Geometry(NamedTuple):
+    shape: torch.Size
+    strides: tuple[int, ...]
+    offset: Any
+    dtype: torch.dtype
+    device: torch.device
+
+
+class FakeResults:
+    """For one capture on plain sizes. The fake mode's own cache is several times slower."""
+
+    def __init__(self, mode: Any) -> None:
+        self._mode = mode
+        self._known: dict[Any, tuple[_Geometry, bool] | None] = {}
+
+    def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        key = _key([*args, *kwargs, *kwargs.values()])
+        if key is None:
+            return op(*args, **kwargs)
+        key = id(op), torch.get_default_dtype(), key
+        if (known := self._known.get(key)) is not None:
+            geometry, is_view = known
+            return _torch.make_fake(self._mode, *geometry, args[0] if is_view else None)
+        result = op(*args, **kwargs)
+        if key not in self._known:
+            self._known[key] = None if written_arguments(op) else _described(result, args)
+        return result
+
+
+def _key(args: Any) -> tuple[Any, ...] | None:
+    """None if the result may depend on more than can be seen here."""
+    parts: list[Any] = []
+    for arg in args:
+        kind = type(arg)
+        if kind in _OWN_KEYS or kind in (float, bool):
+            parts.append(arg if kind in _OWN_KEYS else (kind, repr(arg)))
+        elif (part := _key(arg) if kind in (list, tuple) else _geometry(arg)) is not None:
+            parts.append(part)
+        else:
+            return None
+    return tuple(parts)
+
+
+def _geometry(tensor: Any) -> _Geometry | None:
+    if type(tensor) is not _torch.FakeTensor or tensor.constant is not None:
+        return None
+    if tensor.layout is not torch.strided or tensor.is_conj() or tensor.is_neg():
+        return None
+    offset = tensor.storage_offset()
+    return _Geometry(tensor.shape, tensor.stride(), offset, tensor.dtype, tensor.fake_device)
+
+
+def _described(result: Any, args: Any) -> tuple[_Geometry, bool] | None:
+    """One new tensor, and whether it is a view of the first argument."""
+    if (geometry := _geometry(result)) is None or any(result is arg for arg in args):
+        return None
+    memory = _torch.storage_identity(result)
+    shared = [isinstance(arg, Tensor) and _torch.storage_identity(arg) == memory for arg in args]
+    is_view = bool(shared) and shared[0]
+    return (geometry, is_view) if is_view or not (any(shared) or geometry.offset) else None
