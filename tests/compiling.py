@@ -21,7 +21,7 @@ CPU = torch.device("cpu")
 
 
 def arranged(model, batch, axes, plan=None, loss_fn=None):
-    grid = Grid.of(mw.Mesh(**axes), world_of(axes))
+    grid = Grid.of(mw.Mesh(**axes), world_of(axes)).sharing(plan.shares if plan else {})
     graph = sketch(model, batch, loss_fn, CPU) if {"tp", "pp", "ep"} & set(axes) else None
     return grid, arrange(model, grid, plan or mw.Plan(), graph, batch)
 

@@ -116,7 +116,7 @@ def test_the_sequence_dim_comes_from_the_graph():
 @pytest.mark.parametrize("ranks", [2, 3, 8])
 @pytest.mark.parametrize("length", [1000, 4097])
 def test_causal_work_is_balanced(length, ranks):
-    cut = Cut.zigzag(length, ranks)
+    cut = Cut.zigzag(length, [1] * ranks)
     work = [sum(query + 1 for query in cut.indices(rank).tolist()) for rank in range(ranks)]
     assert max(work) < 1.05 * min(work) and max(cut.sizes) - min(cut.sizes) <= 2
 

@@ -43,4 +43,5 @@ class Setup:
         """All stages are partitioned on this: a stage's axes, then the microbatch axis."""
         stage, count = self.mesh.stage(0), 1 if self.is_unrolled else self.microbatches
         ranks = tuple(range(len(stage.ranks) * count))
-        return Grid((*stage.names, MICROBATCH_AXIS), (*stage.sizes, count), ranks)
+        names, sizes = (*stage.names, MICROBATCH_AXIS), (*stage.sizes, count)
+        return Grid(names, sizes, ranks, unequal=stage.unequal)

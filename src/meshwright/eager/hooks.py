@@ -50,7 +50,9 @@ def split_batch(batch: Any, state: Parallel) -> Any:
     rows, tensors = row_tensors(batch), tensors_of(batch)
     for index, tensor in enumerate(tensors):
         along = state.sequence_dims.get((tensor.ndim, tensor.is_floating_point()))
-        if not isinstance(tensor, ShardedTensor):
+        is_plain = not isinstance(tensor, ShardedTensor)
+        # A loader knows nothing of the plan's shares.
+        if is_plain or (state.grid.unequal and layout_of(tensor).grid == state.grid.sharing({})):
             tensor = tensor.to(state.device, non_blocking=tensor.is_cpu)
             layout = Layout.replicated(state.grid, tensor.shape)
             layout = layout.cut_over(AxisRole.ROWS, Shard(0)) if index in rows else layout

@@ -18,6 +18,17 @@ def even_sizes(size: int, parts: int) -> list[int]:
     return [size // parts + (part < size % parts) for part in range(parts)]
 
 
+def shared_sizes(size: int, shares: Sequence[float]) -> list[int]:
+    """Sizes in proportion to `shares`. Each index left over goes where it is done soonest."""
+    if len(set(shares)) == 1:
+        return even_sizes(size, len(shares))
+    total = sum(shares)
+    sizes = [int(size * share / total) for share in shares]
+    while sum(sizes) < size:
+        sizes[min(range(len(sizes)), key=lambda part: (sizes[part] + 1) / shares[part])] += 1
+    return sizes
+
+
 @dataclass(frozen=True)
 class Cut:
     """`(owner, length)` runs, repeated `repeat` times, that give every index one owner.
@@ -48,10 +59,11 @@ class Cut:
         return Cut.from_sizes(even_sizes(size, parts))
 
     @staticmethod
-    def zigzag(size: int, parts: int) -> Cut:
+    def zigzag(size: int, shares: Sequence[float]) -> Cut:
         """Each owner has an early piece and a late one, which evens out causal attention."""
-        owners = [*range(parts), *reversed(range(parts))]
-        return Cut.of(zip(owners, even_sizes(size, 2 * parts), strict=True), parts)
+        owners = [*range(len(shares)), *reversed(range(len(shares)))]
+        sizes = shared_sizes(size, [shares[owner] for owner in owners])
+        return Cut.of(zip(owners, sizes, strict=True), len(shares))
 
     @staticmethod
     def concat(cuts: Sequence[Cut]) -> Cut:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from meshwright.errors import LayoutError
-from meshwright.layout.cut import Cut, even_sizes
+from meshwright.layout.cut import Cut, shared_sizes
 from meshwright.layout.indices import IndexSet, Region, region_shape
 from meshwright.layout.mesh import Grid
 from meshwright.layout.placement import (
@@ -93,7 +93,8 @@ class Layout:
         dim, parts = checked_dim(request.dim, self.shape), self.grid.size(name)
         pieces = self.placing(name, REPLICATE).pieces(dim)
         if request.sizes is None:
-            sizes: list[Sequence[int]] = [even_sizes(piece.size, parts) for piece in pieces]
+            shares = self.grid.shares(name)
+            sizes: list[Sequence[int]] = [shared_sizes(piece.size, shares) for piece in pieces]
         else:
             if len(request.sizes) != parts:
                 raise LayoutError(f"{request} needs a size for each of the {parts} ranks of {name}")
@@ -113,7 +114,7 @@ class Layout:
         return layout
 
     def cut_along_sequence(self, dim: int) -> Layout:
-        cut = Cut.zigzag(self.shape[dim], self.grid.ways(AxisRole.SEQUENCE))
+        cut = Cut.zigzag(self.shape[dim], self.grid.shares_for(AxisRole.SEQUENCE))
         return self.cut_over(AxisRole.SEQUENCE, Split(dim, cut))
 
     def whole_over(self, role: AxisRole) -> Layout:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, islice, product
 from typing import Any
 
 from meshwright import limits
-from meshwright.errors import LayoutError
+from meshwright.errors import LayoutError, PlanError
 from meshwright.layout.roles import AxisRole, role_of
 
 
@@ -71,6 +71,8 @@ class Grid:
     ranks: tuple[int, ...]
     parent: Grid | None = None
     """For a pipeline stage, the whole mesh: all of its ranks follow what the stage does."""
+    unequal: tuple[tuple[str, tuple[float, ...]], ...] = ()
+    """The axes whose ranks are dealt unequal shares of whatever is cut, with those shares."""
 
     @staticmethod
     def of(mesh: Mesh, world_size: int) -> Grid:
@@ -108,6 +110,22 @@ class Grid:
     def size(self, name: str) -> int:
         """The size of an axis; one that the mesh lacks has size 1."""
         return self.sizes[self.names.index(name)] if name in self.names else 1
+
+    def shares(self, name: str) -> tuple[float, ...]:
+        return dict(self.unequal).get(name) or (1,) * self.size(name)
+
+    def shares_for(self, role: AxisRole) -> tuple[float, ...]:
+        """Of the one axis that has a role."""
+        return self.shares("".join(self.axes(role)))
+
+    def sharing(self, shares: Mapping[str, Sequence[float]]) -> Grid:
+        for name, own in shares.items():
+            if name not in self.names or len(own) != self.size(name):
+                raise PlanError(
+                    f"the plan has {len(own)} shares for {name}, but the mesh is {self}"
+                )
+        unequal = tuple((name, tuple(own)) for name, own in shares.items() if len(set(own)) > 1)
+        return replace(self, unequal=unequal)
 
     def axes(self, role: AxisRole) -> tuple[str, ...]:
         return tuple(name for name in self.names if role_of(name) & role)
@@ -155,6 +173,7 @@ class Grid:
             self.sizes[:axis] + self.sizes[axis + 1 :],
             tuple(chain.from_iterable(self.ranks[start : start + run] for start in starts)),
             self if self.sizes[axis] > 1 else None,
+            self.unequal,
         )
 
     def __str__(self) -> str:

@@ -13,7 +13,7 @@ from meshwright.capture.batches import batch_size, row_tensors
 from meshwright.capture.ir import Graph, Source
 from meshwright.compiler.setup import Setup
 from meshwright.errors import PlanError
-from meshwright.layout.cut import Cut
+from meshwright.layout.cut import Cut, shared_sizes
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import Grid
 from meshwright.layout.placement import Split
@@ -68,14 +68,14 @@ def arrange(
             f"write Plan's tensor and split by hand{', with sequence=False' * is_sequence}"
         )
     recomputed_modules(model, plan)
-    ranks = grid.ways(AxisRole.TENSOR)
+    shares = grid.shares_for(AxisRole.TENSOR)
     if cuts is None:
-        cuts = plan_tensor_cuts(graph, ranks) if graph and ranks > 1 else TensorCuts({}, {}, [])
+        cuts = plan_tensor_cuts(graph, shares) if graph and shares[1:] else TensorCuts({}, {}, [])
     styles: dict[str, list[Style]] = {}
     chosen = cuts.chosen
     if not isinstance(plan.tensor, str):
         styles = styles_by_module(model, plan.tensor)
-        chosen = styled_cuts(model, styles, ranks, cuts.possible)
+        chosen = styled_cuts(model, styles, shares, cuts.possible)
     if graph and plan.sequence:
         for name, style in sequence_constraints(
             graph, cuts, chosen, batch_size(example) or 1
@@ -89,15 +89,16 @@ def arrange(
     else:
         schedule = plan.schedule
     splitter = Splitter(model, graph)
-    points = splitter.points(plan.split, len(placed))
+    speeds = grid.shares_for(AxisRole.STAGES)
+    points = splitter.points(plan.split, [speeds[rank] for rank in placed])
     owners, layouts = splitter.owners(points), {}
     stacks = expert_stacks(graph) if graph and has_experts else set()
     for name, parameter in model.named_parameters():
         layout = Layout.replicated(grid.stage(placed[owners[name]]), parameter.shape)
         layout = layout.cut_over(AxisRole.TENSOR, chosen[name]) if name in chosen else layout
         if name in stacks:
-            for axis in grid.axes(AxisRole.EXPERTS):
-                layout = layout.placing(axis, Split(0, Cut.even(len(parameter), grid.size(axis))))
+            sizes = shared_sizes(len(parameter), grid.shares_for(AxisRole.EXPERTS))
+            layout = layout.cut_over(AxisRole.EXPERTS, Split(0, Cut.from_sizes(sizes)))
         layouts[name] = storage_layout(layout) if plan.zero else layout
     return Arrangement(layouts, styles, Stages(points, placed, schedule))
 

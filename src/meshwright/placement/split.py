@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import difflib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import NoReturn
 
@@ -15,7 +15,7 @@ from meshwright.capture.ir import Graph, ModuleCall, Role, Source
 from meshwright.compiler.pipeline.costs import work
 from meshwright.compiler.pipeline.stages import boundaries, first_calls, stages_of
 from meshwright.errors import PlanError
-from meshwright.layout.cut import even_sizes
+from meshwright.layout.cut import shared_sizes
 from meshwright.plan.patterns import is_inside
 from meshwright.plan.styles import SplitPoint
 
@@ -42,14 +42,15 @@ class Splitter:
                     for name in used:
                         self.first_use.setdefault(name, node.position)
 
-    def points(self, split: str | Mapping[str, SplitPoint], stages: int) -> list[Point]:
-        if stages == 1:
+    def points(self, split: str | Mapping[str, SplitPoint], shares: list[float]) -> list[Point]:
+        """`shares` has one for each stage."""
+        if (stages := len(shares)) == 1:
             if isinstance(split, Mapping) or split != "auto":
                 self._check_names([split] if isinstance(split, str) else list(split))
             return []
         if isinstance(split, Mapping):
             return self._ordered(list(split.items()), stages)
-        return self._balanced(stages) if split == "auto" else self._spread(split, stages)
+        return self._balanced(shares) if split == "auto" else self._spread(split, shares)
 
     def owners(self, points: list[Point]) -> dict[str, int]:
         """Each parameter's stage: where it is first used, or else where its module lies."""
@@ -138,22 +139,26 @@ class Splitter:
                 self.refuse(f"the split names {name!r}, which never runs")
         return [place or 0 for place in places]
 
-    def _spread(self, prefix: str, stages: int) -> list[Point]:
+    def _spread(self, prefix: str, shares: list[float]) -> list[Point]:
         self._check_names([prefix])
         layers = [
             f"{prefix}.{name}".lstrip(".") for name, _ in self.modules[prefix].named_children()
         ]
-        if len(layers) < stages:
+        if len(layers) < (stages := len(shares)):
             self.refuse(f"{prefix!r} has {len(layers)} layers, too few for {stages} stages")
-        firsts = list(accumulate(even_sizes(len(layers), stages)))[:-1]
+        sizes = shared_sizes(len(layers), shares)
+        while 0 in sizes:
+            sizes[sizes.index(max(sizes))] -= 1
+            sizes[sizes.index(0)] += 1
+        firsts = list(accumulate(sizes))[:-1]
         return self._ordered([(layers[first], SplitPoint.BEGINNING) for first in firsts], stages)
 
-    def _balanced(self, stages: int) -> list[Point]:
+    def _balanced(self, shares: list[float]) -> list[Point]:
         names = self.candidates()
-        if len(names) + 1 < stages:
+        if len(names) + 1 < (stages := len(shares)):
             self.refuse(f"the model gives {len(names) + 1} stages at most, not {stages}")
-        heaviest, points = self._level(names, stages)
-        finer_heaviest, finer_points = self._level(self._with_bottlenecks(names), stages)
+        heaviest, points = self._level(names, shares)
+        finer_heaviest, finer_points = self._level(self._with_bottlenecks(names), shares)
         return finer_points if finer_heaviest < _WORTH_CUTTING_A_LAYER * heaviest else points
 
     def _with_bottlenecks(self, names: list[str]) -> list[str]:
@@ -176,7 +181,7 @@ class Splitter:
         ]
         return self._distinct_starts([calls[name] for name in names] + inner)
 
-    def _level(self, names: list[str], stages: int) -> tuple[float, list[Point]]:
+    def _level(self, names: list[str], shares: list[float]) -> tuple[float, list[Point]]:
         """The heaviest stage's share of the load, and the cuts among `names` that give it."""
         assert self.graph is not None
         points = [(name, SplitPoint.BEGINNING) for name in names]
@@ -191,19 +196,20 @@ class Splitter:
             + _MEMORY_SHARE * held / max(1, sum(memory))
             for spent, held in zip(time, memory, strict=True)
         ]
-        firsts = level_split(loads, stages)
-        heaviest = max(sum(loads[a:b]) for a, b in pairwise([0, *firsts, len(loads)]))
+        firsts = level_split(loads, shares)
+        edges = pairwise([0, *firsts, len(loads)])
+        heaviest = max(sum(loads[a:b]) / share for (a, b), share in zip(edges, shares, strict=True))
         return heaviest, [points[first - 1] for first in firsts]
 
 
-def level_split(loads: list[float], parts: int) -> list[int]:
+def level_split(loads: list[float], shares: Sequence[float]) -> list[int]:
     """Where parts 1, 2, ... begin, so that the heaviest is light and the others are level."""
     totals = [0.0, *accumulate(loads)]
     best: dict[int, tuple[float, list[int]]] = {0: (0.0, [])}
-    for _ in range(parts):
+    for share in shares:
         best = {
             stop: min(
-                (cost + (totals[stop] - totals[start]) ** 8, [*starts, start])
+                (cost + ((totals[stop] - totals[start]) / share) ** 8, [*starts, start])
                 for start, (cost, starts) in best.items()
                 if start < stop
             )

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from torch import nn
 
 from meshwright.errors import PlanError
-from meshwright.layout.cut import Cut
+from meshwright.layout.cut import Cut, shared_sizes
 from meshwright.layout.placement import Split
 from meshwright.placement.ties import WeightDim
 from meshwright.plan.patterns import matching
@@ -31,7 +31,7 @@ def styles_by_module(model: nn.Module, plan: Mapping[str, Style]) -> dict[str, l
 def styled_cuts(
     model: nn.Module,
     styles: Mapping[str, list[Style]],
-    ranks: int,
+    shares: Sequence[float],
     possible: Mapping[WeightDim, Cut],
 ) -> dict[str, Split]:
     """By parameter name. `possible` holds cuts that the graph is known to follow."""
@@ -46,7 +46,7 @@ def styled_cuts(
             dim = output if isinstance(style, Colwise) else inward
             parts = style.parts if isinstance(style, Colwise) else 1
             known = possible.get((names[id(weight)], dim)) if parts == 1 else None
-            cut = known or _cut_parts(weight.shape[dim], parts, ranks, label)
+            cut = known or _cut_parts(weight.shape[dim], parts, shares, label)
             wanted = {names[id(weight)]: Split(dim, cut)}
             if isinstance(style, Colwise) and id(getattr(module, "bias", None)) in names:
                 wanted[names[id(module.bias)]] = Split(0, cut)
@@ -78,12 +78,12 @@ def _feature_dims(module: nn.Module, label: str) -> tuple[nn.Parameter, int, int
     )
 
 
-def _cut_parts(size: int, parts: int | Sequence[int], ranks: int, label: str) -> Cut:
+def _cut_parts(size: int, parts: int | Sequence[int], shares: Sequence[float], label: str) -> Cut:
     sizes = [size // parts] * parts if isinstance(parts, int) else list(parts)
     if sum(sizes) != size:
         raise PlanError(f"{label} cannot work: parts={parts} do not make up {size} features")
     # Unequal parts, as in grouped attention, are cut in the same proportions where they can be.
-    units = math.gcd(*sizes)
-    if units < ranks:
-        return Cut.concat([Cut.even(part, ranks) for part in sizes])
-    return Cut.concat([Cut.even(units, ranks).spread(part // units, part) for part in sizes])
+    units, deal = math.gcd(*sizes), lambda size: Cut.from_sizes(shared_sizes(size, shares))
+    if units < len(shares):
+        return Cut.concat([deal(part) for part in sizes])
+    return Cut.concat([deal(units).spread(part // units, part) for part in sizes])

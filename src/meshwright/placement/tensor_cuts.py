@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy
 
 from meshwright.capture.ir import Graph, Source
-from meshwright.layout.cut import Cut, even_sizes
+from meshwright.layout.cut import Cut, shared_sizes
 from meshwright.layout.placement import Split
 from meshwright.placement.ties import FREE, Labels, TiedDims, Ties, WeightDim
 
@@ -25,11 +26,11 @@ class TensorCuts:
     families: list[TiedDims]
 
 
-def plan_tensor_cuts(graph: Graph, ranks: int) -> TensorCuts:
+def plan_tensor_cuts(graph: Graph, shares: Sequence[float]) -> TensorCuts:
     ties = Ties(graph)
     parameters = graph.sources(Source.PARAMETER)
     sizes = {name: value.numel for name, value in parameters.items()}
-    replicated = _settle_shared(ties, sizes, ranks)
+    replicated = _settle_shared(ties, sizes, shares)
     families = [f for f in _distinct(ties) if not replicated.intersection(f.members)]
     matrices = [value.numel for value in parameters.values() if len(value.shape) > 1]
     typical = statistics.median(matrices or [0])
@@ -39,7 +40,7 @@ def plan_tensor_cuts(graph: Graph, ranks: int) -> TensorCuts:
         names = [name for name, _ in family.members]
         if not (family.flops or family.exits) or len(set(names)) < len(names):
             continue
-        dealt = _deal(ties, [family], [], sizes, ranks)
+        dealt = _deal(ties, [family], [], sizes, shares)
         if dealt.units < 2:
             continue
         cuts.possible |= dealt.cuts
@@ -74,7 +75,7 @@ def _worth(family: TiedDims) -> float:
     return family.flops / max(1, sum(value.numel for value in moved))
 
 
-def _settle_shared(ties: Ties, sizes: dict[str, int], ranks: int) -> set[WeightDim]:
+def _settle_shared(ties: Ties, sizes: dict[str, int], shares: Sequence[float]) -> set[WeightDim]:
     """Cut whole KV groups, or replicate K and V: whichever leaves the busiest rank less."""
     replicated: set[WeightDim] = set()
     for family in _distinct(ties):
@@ -83,12 +84,12 @@ def _settle_shared(ties: Ties, sizes: dict[str, int], ranks: int) -> set[WeightD
         coarse = {id(ties.family[t.origin]): ties.family[t.origin] for t, _ in family.shared}
         others = [other for other in coarse.values() if other is not family]
         links = [(trace.labels, labels) for trace, labels in family.shared]
-        grouped = _deal(ties, [family, *others], links, sizes, ranks)
+        grouped = _deal(ties, [family, *others], links, sizes, shares)
         whole = sum(sizes[name] for other in others for name, _ in other.members)
         if others:
-            apart = grouped.busiest > _deal(ties, [family], [], sizes, ranks).busiest + whole
+            apart = grouped.busiest > _deal(ties, [family], [], sizes, shares).busiest + whole
         else:  # one fused weight: its K and V cannot be replicated, only gathered
-            apart = grouped.units < ranks
+            apart = grouped.units < len(shares)
         if apart or grouped.units < 2 or any(other.is_blocked for other in others):
             replicated.update(member for other in others for member in other.members)
             continue
@@ -110,7 +111,7 @@ def _deal(
     families: list[TiedDims],
     links: list[tuple[Labels, Labels]],
     sizes: dict[str, int],
-    ranks: int,
+    shares: Sequence[float],
 ) -> _Dealt:
     """Deal out the indivisible units in order, so that the ranks' loads are level."""
     members = sorted((m for f in families for m in f.members), key=lambda m: ties.labels[m][0])
@@ -120,13 +121,15 @@ def _deal(
     lengths = [len(ties.labels[member]) for member in members]
     each = [sizes[name] / length for (name, _), length in zip(members, lengths, strict=True)]
     loads = numpy.bincount(unit, weights=numpy.repeat(each, lengths))
+    ranks, speeds = len(shares), numpy.divide(shares, statistics.mean(shares))
     if numpy.allclose(loads, loads[0]):
-        owner = numpy.arange(ranks).repeat(even_sizes(len(loads), ranks))
+        owner = numpy.arange(ranks).repeat(shared_sizes(len(loads), shares))
     else:
-        owner = ((loads.cumsum() - loads / 2) * ranks / loads.sum()).astype(int)
+        middles = (loads.cumsum() - loads / 2) * ranks / loads.sum()
+        owner = speeds.cumsum()[:-1].searchsorted(middles, side="right")
     pieces = numpy.split(owner[unit], numpy.cumsum(lengths)[:-1])
     cuts = {member: _cut(piece, ranks) for member, piece in zip(members, pieces, strict=True)}
-    return _Dealt(cuts, len(loads), float(numpy.bincount(owner, weights=loads).max()))
+    return _Dealt(cuts, len(loads), float((numpy.bincount(owner, loads, ranks) / speeds).max()))
 
 
 def _cut(owners: Labels, ranks: int) -> Cut:

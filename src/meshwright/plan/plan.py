@@ -15,7 +15,7 @@ from meshwright.layout.placement import Replicate, Shard
 from meshwright.plan.styles import Colwise, Constrain, Rowwise, SequenceParallel, SplitPoint, Style
 
 FORMAT_VERSION = 2
-_SINCE_VERSION_2 = ("random",)
+_SINCE_VERSION_2 = ("random", "shares")
 SCHEDULES = ("auto", "gpipe", "1f1b", "interleaved", "zero-bubble", "zero-bubble-v")
 _STORED = {
     kind.__name__: kind
@@ -37,6 +37,10 @@ class _FrozenDict(dict[str, Any]):
     clear = pop = popitem = setdefault = update = _refuse
 
 
+_NO_SHARES = _FrozenDict()
+_MOST_UNEQUAL = 1e6
+
+
 @dataclass(frozen=True)
 class Plan:
     """Frozen data that round-trips through `to_json` and `from_json`."""
@@ -51,6 +55,7 @@ class Plan:
     precision: str | None = None
     exact: bool = True
     random: str = "mesh"
+    shares: Mapping[str, Sequence[float]] = _NO_SHARES
 
     def __post_init__(self) -> None:
         if isinstance(self.recompute, str | list):
@@ -83,6 +88,14 @@ class Plan:
         )
         self._check("precision", self.precision in (None, "bf16", "fp16"), 'None, "bf16" or "fp16"')
         self._check("random", self.random in ("mesh", "native"), '"mesh" or "native"')
+        self._check(
+            "shares",
+            _maps_names_to(self.shares, list | tuple)
+            and all(map(_are_speeds, self.shares.values())),
+            f"{{axis: [a speed above 0 for each rank]}}, at most {_MOST_UNEQUAL:,.0f} times apart",
+        )
+        shares = _FrozenDict({name: tuple(own) for name, own in sorted(self.shares.items())})
+        object.__setattr__(self, "shares", shares)
         for name in ("sequence", "exact"):
             self._check(name, isinstance(getattr(self, name), bool), "True or False")
 
@@ -129,6 +142,11 @@ def _maps_names_to(value: Any, kind: Any) -> bool:
     return isinstance(value, Mapping) and all(
         isinstance(name, str) and isinstance(item, kind) for name, item in value.items()
     )
+
+
+def _are_speeds(shares: Sequence[Any]) -> bool:
+    are_positive = all(type(each) in (int, float) and 1e-30 < each < 1e30 for each in shares)
+    return bool(shares) and are_positive and max(shares) <= _MOST_UNEQUAL * min(shares)
 
 
 def _encode(value: Any) -> Any:

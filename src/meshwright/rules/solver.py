@@ -140,8 +140,8 @@ class _Axis:
             return self._dealing_experts()
         is_idle = all(placement is REPLICATE for placement in self.held)
         if is_idle and AxisRole.SEQUENCE in self.role and (digit := self.signature.sequence):
-            parts = self.layouts[0].grid.size(self.name)
-            return self._with_cut(digit.factor, Cut.zigzag(digit.size or 0, parts))
+            shares = self.layouts[0].grid.shares(self.name)
+            return self._with_cut(digit.factor, Cut.zigzag(digit.size or 0, shares))
         if is_idle and all(placement is REPLICATE for placement in self.wanted):
             return whole
         options = [*self._cutting(), *self._passing(), whole]

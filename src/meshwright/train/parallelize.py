@@ -57,6 +57,7 @@ def parallelize(
     plan = Plan() if plan is None else plan
     _check_arguments(model, optimizer, mesh, plan)
     grid, device = Grid.of(mesh, world.world_size()), world.local_device(mesh.device)
+    grid = grid.sharing(plan.shares)
     if world.rank() not in grid:
         raise PlanError(
             f"rank {world.rank()} is not part of {grid}: only its ranks may parallelize"

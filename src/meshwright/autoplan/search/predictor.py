@@ -224,7 +224,9 @@ class Predictor:
             if blend:
                 pairs = zip(floor.weights, floor.row_kept, strict=True)
                 loads = [(2 + self.update.state) * w / blend[1] + blend[0] * k for w, k in pairs]
-            self._splits[key] = level_split([load / sum(loads) for load in loads], choice.stages)
+            self._splits[key] = level_split(
+                [load / sum(loads) for load in loads], [1] * choice.stages
+            )
         return self._splits.get(key, [])
 
     def plan(self, choice: Choice) -> Plan:

@@ -55,7 +55,7 @@ class Workload:
 
     def cuts(self, ranks: int) -> TensorCuts:
         if ranks not in self._cuts:
-            self._cuts[ranks] = plan_tensor_cuts(self.forward, ranks)
+            self._cuts[ranks] = plan_tensor_cuts(self.forward, [1] * ranks)
         return self._cuts[ranks]
 
     def arranged(self, grid: Grid, plan: Plan) -> Arrangement:

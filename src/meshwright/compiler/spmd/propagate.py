@@ -48,6 +48,7 @@ def propagate(graph: Graph, setup: Setup) -> None:
         layout = setup.layouts.get(key) or Layout.replicated(grid, value.shape)
         layout = layout.reduced().moved(grid)
         if key[0] is Source.BATCH and key[1] in setup.rows and not setup.is_unrolled:
+            layout = layout.whole_over(AxisRole.ROWS) if grid.unequal else layout  # a loader's cut
             layout = layout.cut_over(AxisRole.ROWS, Shard(0)).requesting(MICROBATCH_AXIS, Shard(0))
         if key[0] is Source.BATCH and key[1] in sequences:
             layout = layout.cut_along_sequence(sequences[key[1]])
