@@ -15,6 +15,7 @@ import meshwright as mw
 import oracle
 import zoo
 from meshwright.comm import world
+from meshwright.train.loader.loader import _loads_batches
 from oracle import check_script, short_id, whole
 from ranks import run_ranks
 
@@ -282,3 +283,11 @@ def _with_distributed_sampler():
 
 def test_a_distributed_sampler_is_refused():
     run_ranks(2, _with_distributed_sampler)
+
+
+def test_a_hugging_face_dataset_needs_all_rows_only_under_a_transform():
+    import datasets
+
+    rows = datasets.Dataset.from_dict({"x": [1, 2]})
+    assert not _loads_batches(rows.with_format("torch"))
+    assert _loads_batches(rows.with_transform(dict))

@@ -118,6 +118,8 @@ def _loads_batches(dataset: Any) -> bool:
     """`__getitems__` may count or pad across rows, so it must get them all."""
     while type(dataset) is Subset:
         dataset = dataset.dataset
+    if type(dataset).__module__ == "datasets.arrow_dataset":  # only a transform can do that there
+        return dataset.format["type"] == "custom"
     return bool(getattr(dataset, "__getitems__", None))
 
 
