@@ -47,7 +47,7 @@ _MODELS = {
 @dataclass
 class Job:
     mode: str = "static"
-    """Or "eager", an ordinary "loop", or the peers "plain" and "fsdp2"."""
+    """Or "compile", "eager", an ordinary "loop", or the peers "plain" and "fsdp2"."""
     mesh: dict = field(default_factory=lambda: {"dp": 1})
     plan: dict = field(default_factory=dict)
     """On top of `precision="bf16"`."""
@@ -93,7 +93,8 @@ def _meshwright_step(job, model, optimizer):
     plan = mw.Plan(**{"precision": "bf16", **job.plan})
     mw.parallelize(model, optimizer, mw.Mesh(**job.mesh), plan, example=make_batch(job))
     if job.mode != "loop":
-        return mw.TrainStep(model, optimizer, static=job.mode == "static", clip_norm=1.0)
+        options = {"static": job.mode != "eager", "compile": job.mode == "compile"}
+        return mw.TrainStep(model, optimizer, clip_norm=1.0, **options)
     return lambda batch: _update(model, optimizer, model(**batch).loss)
 
 
@@ -230,7 +231,8 @@ def _measure(job):
     torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.empty_cache()
     torch.backends.cuda.enable_cudnn_sdp(job.cudnn)
-    library.nullgpu_read_zeros(job.mode != "static")  # eager ranks compare their plain tensors
+    # Eager ranks compare their plain tensors.
+    library.nullgpu_read_zeros(job.mode in ("eager", "loop"))
     before = torch.cuda.memory_allocated()
     record = Recorder.__init__
     with mock.patch.object(Recorder, "__init__", lambda *a: note("capture", "") or record(*a)):

@@ -43,7 +43,7 @@ def race_on_gpus():
     workload = replace(step_time.WORKLOADS["small"].on_gpus(2), layers=2, length=32)
     results = {}
     for name in step_time.USUAL_ENTRIES:
-        # These need Triton, and shapes that arrive through NCCL.
+        # Compiling takes minutes, and torch's pipeline sends its shapes through NCCL.
         if "compile" not in name and name != "torch-pp":
             library.nullgpu_read_zeros(name.startswith("mw"))
             results |= step_time.race(workload, [name], warm_up=1, rounds=1)[0]

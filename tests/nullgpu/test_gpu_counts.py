@@ -137,3 +137,20 @@ def test_a_fused_optimizer_may_have_stepped_before_parallelize():
 def test_the_overflow_check_does_not_wait_for_the_gpu(options):
     job = Job(plan={"precision": "fp16"}, config=SMALL, length=64, optimizer=options)
     assert most(job, "syncs") == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "mesh", "plan"),
+    [
+        ("llama", {"dp": 2}, {"zero": 3}),
+        ("gpt2", {"dp": 1}, {"random": "native"}),
+        ("gpt2", {"dp": 1}, {}),
+    ],
+    ids=str,
+)
+def test_a_compiled_step_takes_fewer_launches_and_never_waits(model, mesh, plan):
+    job = Job("compile", mesh, plan, model, SMALL, length=64)
+    assert any("triton" in kernel["name"] for kernel in measure(job)[0].step.of("kernel"))
+    assert most(job, "launches") < most(replace(job, mode="static"), "launches")
+    assert most(job, "syncs") == 0

@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 from gpu_jobs import library, note, run_logged
 from torch import nn
 from torch.nn.attention.varlen import varlen_attn
@@ -93,6 +95,42 @@ def test_recurrent_cells_and_norms_are_cut_by_rows(kind, static):
         assert any("_cell_backward" in kernel["name"] for kernel in step.of("kernel"))
         assert {call["name"] for call in step.of("nccl")} == {"all_reduce"}
         assert not rank.warnings
+
+
+@triton.jit
+def double_kernel(source, target, count, width: tl.constexpr):
+    at = tl.arange(0, width)
+    tl.store(target + at, 2 * tl.load(source + at, at < count), at < count)
+
+
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    result = torch.empty_like(x)
+    double_kernel[(1,)](x, result, x.numel(), 64)
+    return result
+
+
+doubled_op = torch.library.custom_op("null_gpu::doubled", doubled, mutates_args=())
+doubled_op.register_fake(lambda x: torch.empty_like(x))
+mw.register_rule(doubled_op, "... -> ...")
+
+
+def evaluate_with_triton(is_wrapped, static):
+    library.nullgpu_read_zeros(1)
+    model, _ = mw.parallelize(nn.Linear(3, 4), None, Mesh(dp=-1))
+    loss_fn = lambda model, batch: (doubled_op if is_wrapped else doubled)(model(batch)).sum()
+    try:
+        mw.TrainStep(model, None, loss_fn, static=static).evaluate(torch.ones(5, 3))
+    except mw.MeshwrightError as error:
+        return str(error)
+
+
+@pytest.mark.parametrize("static", [True, False], ids=["static", "eager"])
+@pytest.mark.parametrize(("ranks", "is_wrapped"), [(1, False), (2, False), (2, True)])
+def test_a_triton_kernel_runs_on_real_memory_or_is_refused_by_name(ranks, is_wrapped, static):
+    runs = is_wrapped or (ranks == 1 and not static)
+    for rank in run_logged(ranks, evaluate_with_triton, is_wrapped, static):
+        assert len(rank.log.of("kernel", "double_kernel")) == runs
+        assert rank.result is None if runs else "doubled" in rank.result
 
 
 def address_from_cpp():

@@ -6,6 +6,7 @@ import contextlib
 import sysconfig
 import traceback
 from collections.abc import Iterator
+from itertools import takewhile
 from pathlib import Path
 
 import torch
@@ -25,7 +26,7 @@ def _cause(error: BaseException) -> str | None:
     if isinstance(error, CaptureError):
         return str(error)
     if _torch.asks_for_address(error):
-        return f"it hands a tensor's address to a kernel that cannot be recorded. {WRAP_THE_KERNEL}"
+        return "it hands a tensor's address to a kernel, whose work cannot be recorded"
     signs = ("subclass", "FakeTensor", "not allocated yet", 'storage of a tensor on device "meta"')
     is_about_fakes = isinstance(error, RuntimeError | AssertionError) and any(
         sign in str(error) for sign in signs
@@ -54,16 +55,16 @@ def explained(advice: str) -> Iterator[None]:
             raise
         raise CaptureError(
             f"the model cannot be captured as a static program: {cause}{_model_line(error)}\n"
-            f"{advice}"
+            f"{f'{WRAP_THE_KERNEL}.' if _torch.asks_for_address(error) else advice}"
         ) from error
 
 
 def _model_line(error: BaseException) -> str:
     libraries = (Path(torch.__file__).parent, Path(__file__).parents[1])
     standard = Path(sysconfig.get_path("stdlib"))
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+    is_callers = lambda frame: not frame.filename.endswith("triton/runtime/jit.py")
+    for frame in reversed([*takewhile(is_callers, traceback.extract_tb(error.__traceback__))]):
         path = Path(frame.filename)
-        is_plumbing = path.parent == standard or "triton" in path.parts[-3:-1]
-        if not is_plumbing and not any(map(path.is_relative_to, libraries)):
+        if path.parent != standard and not any(map(path.is_relative_to, libraries)):
             return f'\n  File "{path}", line {frame.lineno}, in {frame.name}\n    {frame.line}'
     return "."

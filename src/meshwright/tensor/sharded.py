@@ -26,8 +26,8 @@ from meshwright.tensor import dtensor, order
 from meshwright.tensor.memory import Memory
 from meshwright.tensor.spec import Spec, everywhere
 
-_LAUNCHERS = ("torch.", "triton.")
-"""Packages that read addresses for other people's kernels."""
+_LAUNCHERS = ("torch.", "triton.", ".")
+"""Packages that read addresses for other people's kernels, and generated code, which has none."""
 WRAP_THE_KERNEL = (
     "Use PyTorch's own ops, or wrap the kernel in torch.library.custom_op: it then gets real "
     "tensors, whole or as mw.register_rule says"
@@ -111,7 +111,7 @@ class ShardedTensor(Tensor):
         if is_whole and is_laid_alike and world.rank() in layout.grid and not self._memory.watcher:
             self._memory.note_write()
             return self._local.data_ptr()
-        while caller.f_back and _module_of(caller).startswith(_LAUNCHERS):
+        while caller.f_back and f"{_module_of(caller)}.".startswith(_LAUNCHERS):
             caller = caller.f_back
         raise InexactError(
             f"{_module_of(caller)}.{caller.f_code.co_qualname} takes the address of a tensor of "

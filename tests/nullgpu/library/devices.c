@@ -75,6 +75,8 @@ cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, in
     case cudaDevAttrMaxSharedMemoryPerBlock: *value = p.sharedMemPerBlock; break;
     case cudaDevAttrMaxSharedMemoryPerBlockOptin: *value = p.sharedMemPerBlockOptin; break;
     case cudaDevAttrMaxSharedMemoryPerMultiprocessor: *value = p.sharedMemPerMultiprocessor; break;
+    case cudaDevAttrMaxRegistersPerBlock: *value = p.regsPerBlock; break;
+    case cudaDevAttrGlobalMemoryBusWidth: *value = p.memoryBusWidth; break;
     case cudaDevAttrClockRate: *value = 1980000; break;
     case cudaDevAttrMemoryClockRate: *value = 2619000; break;
     default: *value = 0;
@@ -108,6 +110,28 @@ CUresult cuDevicePrimaryCtxGetState(CUdevice index, unsigned *flags, int *active
 }
 
 CUresult cuCtxGetCurrent(CUcontext *context) { *context = (void *)&has_context[device]; return 0; }
+
+CUresult cuCtxGetDevice(CUdevice *index) { *index = device; return 0; }
+CUresult cuDeviceGet(CUdevice *made, int index) { *made = index; return 0; }
+CUresult cuDeviceGetCount(int *count) { *count = device_count(); return 0; }
+CUresult cuDriverGetVersion(int *version) { *version = CUDART_VERSION; return 0; }
+SUCCEEDS(cuInit) SUCCEEDS(cuCtxSetCurrent)
+MISSING(cuDevicePrimaryCtxRetain) MISSING(cuCtxGetLimit) MISSING(cuCtxSetLimit)
+
+/* The driver numbers the attributes as the runtime does. */
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice index) {
+    return (CUresult)cudaDeviceGetAttribute(value, (enum cudaDeviceAttr)attribute, index);
+}
+
+/* Triton asks for each operand's address on the device, and refuses one that has none. */
+CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdeviceptr address) {
+    struct cudaPointerAttributes found;
+    cudaPointerGetAttributes(&found, (void *)address);
+    if (attribute != CU_POINTER_ATTRIBUTE_DEVICE_POINTER || !found.devicePointer)
+        return CUDA_ERROR_INVALID_VALUE;
+    *(CUdeviceptr *)value = address;
+    return 0;
+}
 
 CUresult cuGetErrorString(CUresult error, const char **text) {
     *text = "nullgpu has no stand-in for this call to the driver";

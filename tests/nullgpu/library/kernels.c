@@ -82,6 +82,7 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(
 SUCCEEDS(cudaFuncSetAttribute)
 
 CUresult cuModuleLoadData(CUmodule *module, const void *image) { *module = new_handle(); return 0; }
+CUresult cuModuleLoad(CUmodule *module, const char *path) { *module = new_handle(); return 0; }
 
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
     *function = (CUfunction)strdup(name);
@@ -94,4 +95,17 @@ CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned 
     return (CUresult)launch((const char *)function, (dim3){gx, gy, gz}, (dim3){bx, by, bz}, stream);
 }
 
+CUresult cuLaunchKernelEx(const CUlaunchConfig *how, CUfunction function, void **arguments,
+                          void **extra) {
+    return cuLaunchKernel(function, how->gridDimX, how->gridDimY, how->gridDimZ, how->blockDimX,
+                          how->blockDimY, how->blockDimZ, 0, how->hStream, arguments, extra);
+}
+
+CUresult cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfunction function) {
+    *value = attribute == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? 1024
+           : attribute == CU_FUNC_ATTRIBUTE_NUM_REGS ? 32 : 0;
+    return 0;
+}
+
+SUCCEEDS(cuModuleUnload) SUCCEEDS(cuFuncSetAttribute) SUCCEEDS(cuFuncSetCacheConfig)
 SUCCEEDS(cuTensorMapEncodeTiled)
