@@ -52,7 +52,7 @@ def gradient_norm(parameters: Sequence[Tensor], state: Parallel) -> Tensor:
         total = torch.tensor(sum(torch.vdot(t, t).real.item() for t in flats), dtype=torch.float64)
     else:
         norms = foreach_norm(mine) if mine else [torch.zeros((), device=state.device)]
-        total = torch.stack([norm.double() for norm in norms]).square().sum()
+        total = torch.stack(norms).double().square().sum()
     world.group(state.grid.ranks).all_reduce(total).wait()
     is_double = any(shard.dtype == torch.float64 for _, shard in shards)
     return total.sqrt().to(torch.float64 if is_double else torch.float32)

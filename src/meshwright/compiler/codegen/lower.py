@@ -37,6 +37,7 @@ _ALLOCATING_OPS = """
     mm bmm addmm add sub mul div neg exp pow sum cat silu silu_backward gelu gelu_backward embedding
     embedding_dense_backward slice_backward nll_loss_backward rsqrt tanh _log_softmax_backward_data
     _softmax_backward_data _log_softmax fused experts _to_copy head_loss
+    native_layer_norm_backward
 """
 _ALLOCATES = frozenset(_ALLOCATING_OPS.split())
 """Ops whose results are known to have dense memory of their own."""
