@@ -82,7 +82,8 @@ test-newest: $(CUDA)
 	.venv/bin/python -m pip install --quiet --editable ".[dev]"
 	touch $@
 
-# Compiling all of torch and transformers to bytecode would take longer than the tests.
+# Only the modules that get imported are compiled to bytecode, which must then be kept.
+test-nullgpu test-gpu test-lowest test-newest: export PYTHONDONTWRITEBYTECODE :=
 .venv-cuda/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-cuda
 	.venv-cuda/bin/python -m pip install --quiet --no-compile "$(CUDA_TORCH)" pytest psutil --editable ".[hf]"

@@ -73,6 +73,7 @@ def test_a_missing_wait_is_found():
         tiny("static", {"dp": 2, "pp": 2}, microbatches=2, schedule="zero-bubble-v", zero=3),
         tiny("static", {"dp": 2, "pp": 2, "tp": 2}, 2, microbatches=2, zero=2, sequence=True),
         tiny("static", {"dp": 2, "tp": 2}, 2, precision="fp16"),
+        tiny("static", {"replica": 2, "cp": 2}, 1, zero=3),
         tiny("eager", {"pp": 2, "tp": 2}, 2),
         tiny("loop", {"dp": 2, "tp": 2}, 2, zero=3, sequence=True),
         *(

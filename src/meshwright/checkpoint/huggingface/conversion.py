@@ -20,7 +20,7 @@ from meshwright.errors import CheckpointError, is_our_fault
 from meshwright.layout.indices import IndexSet, Region
 from meshwright.rules.call import leaves
 
-TRANSFORMERS = "transformers>=5.18"
+TRANSFORMERS = "transformers>=5.23"
 
 
 def is_transformers_model(model: Any) -> bool:
