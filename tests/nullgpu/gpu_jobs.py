@@ -166,7 +166,9 @@ def watching_operators():
         library.nullgpu_lag(0)
 
 
-def _train(job):
+def train(job):
+    """Returns the peak of a warm step."""
+    torch.cuda.set_device(world.rank())
     model = build_model(job)
     optimizer = torch.optim.AdamW(model.parameters(), **job.optimizer)
     if job.prepare:
@@ -236,7 +238,7 @@ def _measure(job):
     before = torch.cuda.memory_allocated()
     record = Recorder.__init__
     with mock.patch.object(Recorder, "__init__", lambda *a: note("capture", "") or record(*a)):
-        return _train(job) - before
+        return train(job) - before
 
 
 _measured = {}

@@ -6,10 +6,11 @@
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
-from gpu_jobs import Job, measure, most, run_logged, watching_operators
+from gpu_jobs import Job, measure, most, run_logged, train, watching_operators
 from gpu_logs import find_deadlock, find_race, read_log
 
 import meshwright as mw
@@ -93,6 +94,24 @@ def test_one_thread_calls_nccl_in_one_order_without_stalling(job):
         assert len(rank.log.nccl_threads) == 1
         assert len({call["comm"] for call in rank.log.of("nccl")}) <= 1 + len(job.mesh)
     assert most(job, "syncs") <= 2
+
+
+def train_with_even_routing(job):
+    """No kernel has counted the tokens for each rank, so the one read of them gets an answer."""
+    share, read = job.rows * job.length // 2, torch.Tensor.tolist
+    answer = lambda t: [share] * 4 if t.is_cuda and t.shape == (4,) else read(t.cpu())
+    with mock.patch.object(torch.Tensor, "tolist", answer):
+        train(job)
+
+
+def test_tokens_travel_to_their_experts_in_one_order():
+    config = {"num_hidden_layers": 1, "vocab_size": 101}
+    job = Job(mesh={"ep": 2}, model="mixtral", config=config, length=16)
+    for rank in run_logged(2, train_with_even_routing, job):
+        rows = [call for call in rank.log.part("step").of("nccl", "send") if call["bytes"] > 512]
+        assert len(rows) == 4  # there and back, in forward and in backward
+        assert len(rank.log.nccl_threads) == 1
+        assert find_race(rank.log.part("watched")) is None
 
 
 def hand_out_weights():
