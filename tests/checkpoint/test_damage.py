@@ -106,7 +106,7 @@ def pieces(body):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda body: body.update(version=2), "newer format version 2"),
+        (lambda body: body.update(version=3), "newer format version 3"),
         (lambda body: body["files"].update({"../secret": {}}), "points outside its folder"),
         (lambda body: body["files"].update({"/etc/hostname": {}}), "points outside its folder"),
         (lambda body: pieces(body)[0].update(file="../secret"), "is damaged"),

@@ -251,7 +251,7 @@ def test_held_out_text_is_all_evaluated_and_never_trained_on(tmp_path):
 
 def test_the_sample_marks_what_is_learnt_and_losses_are_counted(tmp_path, capsys):
     long = "so. " * 60
-    pairs = [("the", "king\x1b"), ("a", long), (long, "b"), (long, "c"), ("d", ""), ("so.", "42")]
+    pairs = [("the", "king\x1b"), ("", long), (long, "b"), (long, "c"), ("d", ""), ("so.", "42")]
     path = write_lines(tmp_path / "a.jsonl", [{"prompt": q, "completion": a} for q, a in pairs])
     assert train(f"llama {path} --seq-len 64 --show-sample", tmp_path / "out") == 0
     sample, said = capsys.readouterr()
@@ -261,6 +261,7 @@ def test_the_sample_marks_what_is_learnt_and_losses_are_counted(tmp_path, capsys
     assert f"1 cut at --seq-len 64 (first: {path}, line 2)" in said
     assert f"2 left out, with no reply within --seq-len 64 (first: {path}, line 3)" in said
     assert f"1 left out, with no reply to learn (first: {path}, line 5)" in said
+    assert f"1 with an empty message from the user (first: {path}, line 2)" in said
     assert list(tmp_path.iterdir()) == [path]
 
 

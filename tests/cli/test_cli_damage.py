@@ -6,8 +6,11 @@ import shutil
 from pathlib import Path
 from unittest import mock
 
+import peft
 import pytest
+import torch
 from cli_support import metrics
+from transformers import AutoModelForCausalLM
 
 from meshwright.cli.main import main
 
@@ -57,6 +60,22 @@ def test_a_run_of_format_1_resumes_and_exports(capsys):
     assert exported.read_bytes() == original.read_bytes()
     assert_resumes(Path("old"))
     assert "damaged" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("sample", "data"), [("run-2", "data.txt"), ("run-3", "chats.jsonl")])
+def test_a_lora_run_of_a_later_format_merges_and_resumes(sample, data, tmp_path, monkeypatch):
+    """`run-2` has a checkpoint of version 1, and `run-3` one of version 2."""
+    monkeypatch.chdir(shutil.copytree(SAMPLE.with_name(sample), tmp_path / sample))
+    assert main(["export", "out", "merged", "--merge", "--base", "model"]) == 0
+    base = AutoModelForCausalLM.from_pretrained("model", dtype=torch.float32)
+    expected = peft.PeftModel.from_pretrained(base, "out").merge_and_unload().state_dict()
+    torch.testing.assert_close(
+        AutoModelForCausalLM.from_pretrained("merged").state_dict(), expected
+    )
+    for out, flags in [("out", "--resume"), ("anew", "--lora 1")]:
+        with mock.patch.dict(os.environ):
+            assert main(f"train model {data} --out {out} {FLAGS} --steps 4 {flags}".split()) == 0
+    assert metrics(OUT, "loss") == pytest.approx(metrics(Path("anew"), "loss"), abs=1e-6)
 
 
 def test_damage_to_a_run_of_format_1_is_named(capsys):

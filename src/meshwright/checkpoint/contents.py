@@ -23,15 +23,20 @@ Share = dict[str, tuple[Region, Tensor]]
 
 
 class Contents:
-    """Making it does not communicate."""
+    """Making it does not communicate. `in_base` names the weights that the base's files hold."""
 
-    def __init__(self, model: nn.Module, optimizer: Any, extra: Any) -> None:
+    def __init__(self, model: nn.Module, optimizer: Any, extra: Any, in_base: set[str]) -> None:
         self.tensors: dict[str, Tensor] = {}
         slots = slots_of(model)
+        export = model_folder.try_to_describe(model, slots)
+        # `meshwright export` does without the base.
+        in_base = in_base.difference(
+            *(keys.values() for keys in export.get("weights", {}).values())
+        )
         described = {}
         for slot in slots:
             slot.require_values()
-            key = self._keep(f"model/{slot.name}", slot.tensor)
+            key = None if slot.name in in_base else self._keep(f"model/{slot.name}", slot.tensor)
             for name in slot.names:
                 described[name] = {"tensor": key, "persistent": slot.is_persistent}
         state = parallel_state(model)
@@ -50,7 +55,7 @@ class Contents:
             "model": described,
             "optimizer": None,
             **{name: values.encode(value, name, self._keep) for name, value in others.items()},
-            "export": model_folder.try_to_describe(model, slots),
+            "export": export,
         }
         if optimizer is not None:
             self.body["optimizer"] = optimizer_state.describe(optimizer, slots, self._keep)

@@ -24,12 +24,14 @@ def load(
     optimizer: Optimizer | None = None,
     *,
     revision: str | None = None,
+    base: str | os.PathLike[str] | None = None,
 ) -> Any:
     """Fill a model in place, each rank reading only its share. All ranks call it.
 
     `path` is a folder that `save` wrote, whose `extra` is returned; or a transformers model's
     folder or hub name; or None, to initialize a model built on the meta device from the seed.
-    `revision` is a hub model's branch, tag or commit.
+    `revision` is a hub model's branch, tag or commit. `base` is where the base model that a
+    checkpoint refers to is now, if it has moved.
     """
     model = unwrapped(model)
     team = Team.of(model, f"load {path}")
@@ -38,7 +40,7 @@ def load(
         if path is None:
             _initialize(team, model)
         elif revision is None and any(team.reports(lambda: is_checkpoint(Path(path)))):
-            return restore(team, Path(path), model, optimizer)
+            return restore(team, Path(path), model, optimizer, base)
         else:
             load_pretrained(team, path, model, revision)
     return None

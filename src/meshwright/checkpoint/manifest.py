@@ -18,7 +18,7 @@ from meshwright.errors import CheckpointError
 from meshwright.layout.indices import IndexSet, Region, region_shape
 
 MANIFEST = "manifest.json"
-FORMAT, VERSION = "meshwright-checkpoint", 1
+FORMAT, VERSION = "meshwright-checkpoint", 2
 _LARGEST = 2**31
 _SHARD_FILE = re.compile(r"(model|optimizer)-[0-9a-f]{12}-rank[0-9]{5,}\.safetensors")
 
@@ -80,7 +80,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
                 raise CheckpointError(f"{path} points outside its folder, through {name}")
         if body.pop("sha256") != digest(body):
             raise CheckpointError(f"{path} was altered: its checksum does not match")
-    return body
+    return {"base": None} | body  # Version 1 holds every weight itself.
 
 
 @contextlib.contextmanager

@@ -149,7 +149,7 @@ class Restorer:
             return read(stored)
         # State in its parameter's dtype follows the parameter. Any other keeps its own.
         tensors, key_of = self.checkpoint.body["tensors"], self.checkpoint.body["model"][slot.name]
-        follows = tensors[key]["dtype"] == tensors[key_of["tensor"]]["dtype"]
+        follows = key_of["tensor"] and tensors[key]["dtype"] == tensors[key_of["tensor"]]["dtype"]
         dtype = parameter.dtype if follows else stored.dtype
         if not isinstance(parameter, ShardedTensor) or stored.shape != parameter.shape:
             return read(stored).to(dtype)

@@ -10,28 +10,61 @@ from torch.optim import Optimizer
 from meshwright.checkpoint import seeding
 from meshwright.checkpoint.contents import with_extra_state
 from meshwright.checkpoint.huggingface import generation
+from meshwright.checkpoint.huggingface.base_files import BaseName, checked_sources
 from meshwright.checkpoint.manifest import Checkpoint, digest, well_formed
 from meshwright.checkpoint.optimizer_state import Restorer
 from meshwright.checkpoint.slots import Slot, listed, slots_of
-from meshwright.checkpoint.stored import Stored
+from meshwright.checkpoint.stored import Readable
 from meshwright.checkpoint.team import Team
 from meshwright.errors import CheckpointError
 from meshwright.plan.parallelized import parallel_state
 
 
-def restore(team: Team, folder: Path, model: nn.Module, optimizer: Optimizer | None) -> Any:
+def restore(
+    team: Team, folder: Path, model: nn.Module, optimizer: Optimizer | None, base: BaseName | None
+) -> Any:
     slots = slots_of(model)
     checkpoint = team.together(lambda: Checkpoint(folder))
     parts = ["model"] if optimizer is None else ["model", "optimizer"]
     team.require_same("what they load", [digest(checkpoint.body)[:12], *parts])
     team.together(lambda: checkpoint.verify(parts, team.index, len(team.ranks)))
-    loader = team.together(lambda: _Loader(checkpoint, model, optimizer, slots))
+    reference = checkpoint.body["base"]
+    in_base = checked_sources(team, reference, base, model, slots) if reference else {}
+    loader = team.together(lambda: _Loader(checkpoint, model, optimizer, slots, in_base))
     # As in PyTorch, buffers outside the state dict follow the model's code, not the files.
     transient = [slot for slot in slots if slot.is_unfilled and not slot.is_persistent]
     left = seeding.compute(team, model, slots, transient)
     seeding.require_computed([slot for slot in left if not loader.fall_back_on_files(slot)])
     team.together(lambda: loader.apply(transient))
     return loader.others["extra"]
+
+
+def weight_sources(
+    checkpoint: Checkpoint, slots: list[Slot], in_base: dict[Slot, Readable]
+) -> dict[Slot, Readable]:
+    """Where the values of each persistent tensor are, if the model fits."""
+    saved = checkpoint.body["model"]
+    own = {name for slot in slots for name in slot.names}
+    kept = [slot for slot in slots if slot.is_persistent]
+    problems = []
+    if lacking := [name for slot in kept for name in slot.names if name not in saved]:
+        problems.append(f"it lacks {listed(lacking)}")
+    if unknown := [name for name in saved if saved[name]["persistent"] and name not in own]:
+        problems.append(f"it holds {listed(unknown)}, which the model lacks")
+    if problems:
+        raise CheckpointError("; ".join(problems))
+    sources: dict[Slot, Readable] = {}
+    for slot in kept:
+        key, *others = {saved[name]["tensor"] for name in slot.names}
+        if others:
+            raise CheckpointError(
+                f"{' and '.join(slot.names)} are tied in the model, but not in the checkpoint"
+            )
+        if key is None and slot not in in_base:
+            raise CheckpointError(f"it leaves {slot.name} to its base model, whose files lack it")
+        sources[slot] = in_base[slot] if key is None else checkpoint.stored(key)
+        slot.check_fit(sources[slot])
+    return sources
 
 
 class _Loader:
@@ -41,10 +74,11 @@ class _Loader:
         model: nn.Module,
         optimizer: Optimizer | None,
         slots: list[Slot],
+        in_base: dict[Slot, Readable],
     ) -> None:
         self.checkpoint, self.model, self.slots = checkpoint, model, slots
         with well_formed(checkpoint.folder):
-            self.sources = self._match()
+            self.sources = weight_sources(checkpoint, slots, in_base)
             self.restorer = None if optimizer is None else Restorer(checkpoint, optimizer, slots)
             self.others = {
                 name: checkpoint.decode(checkpoint.body[name])
@@ -55,28 +89,6 @@ class _Loader:
         differing = self.others["module_state"].keys() ^ with_extra_state(model).keys()
         if differing:
             raise CheckpointError(f"only one side has extra state in {listed(sorted(differing))}")
-
-    def _match(self) -> dict[Slot, Stored]:
-        saved = self.checkpoint.body["model"]
-        own = {name for slot in self.slots for name in slot.names}
-        kept = [slot for slot in self.slots if slot.is_persistent]
-        problems = []
-        if lacking := [name for slot in kept for name in slot.names if name not in saved]:
-            problems.append(f"it lacks {listed(lacking)}")
-        if unknown := [name for name in saved if saved[name]["persistent"] and name not in own]:
-            problems.append(f"it holds {listed(unknown)}, which the model lacks")
-        if problems:
-            raise CheckpointError("; ".join(problems))
-        sources = {}
-        for slot in kept:
-            key, *others = {saved[name]["tensor"] for name in slot.names}
-            if others:
-                raise CheckpointError(
-                    f"{' and '.join(slot.names)} are tied in the model, but not in the checkpoint"
-                )
-            sources[slot] = self.checkpoint.stored(key)
-            slot.check_fit(sources[slot])
-        return sources
 
     def fall_back_on_files(self, slot: Slot) -> bool:
         record = self.checkpoint.body["model"].get(slot.name)

@@ -15,6 +15,7 @@ from meshwright.checkpoint import manifest, tensor_file
 from meshwright.checkpoint.background import BackgroundSave, finish_saving
 from meshwright.checkpoint.contents import Contents, Share
 from meshwright.checkpoint.durable import sync
+from meshwright.checkpoint.huggingface.base_files import BaseName, refer_to
 from meshwright.checkpoint.slots import listed, unwrapped
 from meshwright.checkpoint.team import BackgroundTeam, Team
 from meshwright.comm import world
@@ -28,20 +29,27 @@ def save(
     extra: Any = None,
     *,
     background: bool = False,
+    base: BaseName | None = None,
+    revision: str | None = None,
 ) -> BackgroundSave | None:
     """Write a checkpoint that any mesh can load to the folder `path`. All ranks call it.
 
     A checkpoint that is already there stays whole until the new one is. With `background`, this
     copies the rank's share, and returns a handle whose `wait()` ends when the files are durable.
+    `base` is the folder or hub name of a peft model's base, at `revision`. Frozen weights that
+    equal those in its files are not written again.
     """
     folder, model = Path(path).absolute(), unwrapped(model)
     team = Team.of(model, f"save {path}")
     team.together(finish_saving)
     team.require_same("the folder's name and `background`", [folder.name, background])
-    contents = team.together(lambda: Contents(model, optimizer, extra))
+    if revision and not base:
+        raise CheckpointError("`revision` is that of `base`, which is missing")
+    reference, in_base = refer_to(team, base, revision, model) if base else (None, set())
+    contents = team.together(lambda: Contents(model, optimizer, extra, in_base))
     _require_shared_state(team, contents.digests)
     token = team.by_leader(lambda: _prepare(folder))
-    job = _Job(folder, token, contents.body, contents.share(team.leads))
+    job = _Job(folder, token, contents.body | {"base": reference}, contents.share(team.leads))
     if not background:
         job.run(team)
         return None

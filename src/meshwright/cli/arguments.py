@@ -117,7 +117,7 @@ def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--precision",
         choices=("fp32", "bf16", "fp16"),
-        help="of the computation; weights stay fp32 (default: fp32)",
+        help="of the computation; trained weights stay fp32 (default: fp32)",
     )
     group.add_argument(
         "--recompute",

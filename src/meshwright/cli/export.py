@@ -1,7 +1,10 @@
 """Turn a checkpoint into a folder that from_pretrained opens."""
 
 import argparse
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from meshwright.cli import pretrained
 from meshwright.cli.claim import claim
@@ -15,23 +18,45 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "checkpoint",
         type=Path,
         metavar="CHECKPOINT",
-        help="a checkpoint's folder, or a training run's for its newest checkpoint",
+        help="a checkpoint's folder, or a training run's for its newest checkpoint; "
+        "with --merge, an adapter's folder too",
     )
     parser.add_argument("out", type=Path, metavar="OUT", help="a new folder for the model")
+    parser.add_argument(
+        "--merge",
+        action="store_true",
+        help="write the whole model, with its LoRA adapters added in",
+    )
+    parser.add_argument(
+        "--base",
+        type=pretrained.locate,
+        metavar="MODEL",
+        help="for --merge: where the base model is, if it has moved",
+    )
 
 
 def execute(args: argparse.Namespace) -> int:
     out = RunFolder(args.out)
     _require_free(out)
-    source, run = _locate(args.checkpoint)
+    if args.base and not args.merge:
+        raise MeshwrightError("--base is for --merge; adapters are exported without their base")
+    source, run = _locate(args.checkpoint, args.merge)
     from meshwright.checkpoint.huggingface.export import export_checkpoint
+    from meshwright.cli.merging import merge
 
     with claim(out):
         _require_free(out)
         try:
-            export_checkpoint(source, args.out)
-            if run is not None:
-                _add_tokenizer(run, args.out)
+            if args.merge:
+                base = merge(source, args.out, args.base)
+                has_own = (source / "tokenizer_config.json").is_file()
+                _add_tokenizer(
+                    lambda: pretrained.open_model(str(source)) if has_own else base, args.out
+                )
+            else:
+                export_checkpoint(source, args.out)
+                if run is not None:
+                    _add_tokenizer(partial(_model_of, run), args.out)
         except OSError as error:
             raise MeshwrightError(f"cannot export {source}: {error}") from error
         except CheckpointError as error:
@@ -49,12 +74,15 @@ def _require_free(out: RunFolder) -> None:
         raise MeshwrightError(f"{out.path} already exists; choose another OUT")
 
 
-def _locate(path: Path) -> tuple[Path, RunFolder | None]:
+def _locate(path: Path, takes_adapters: bool) -> tuple[Path, RunFolder | None]:
     """The checkpoint, and the run of `meshwright train` that it belongs to, if any."""
     if not path.is_dir():
         raise MeshwrightError(f"there is no folder {path}")
     run = RunFolder(path)
-    if steps := run.saved_steps():
+    steps = run.saved_steps()
+    if takes_adapters and (path / "adapter_config.json").is_file() and _is_past(run, steps):
+        return path, None
+    if steps:
         return run.checkpoint(steps[-1]), run
     if run.holds_a_run():
         raise MeshwrightError(f"the run in {path} has no checkpoint; --save-every makes them")
@@ -62,10 +90,19 @@ def _locate(path: Path) -> tuple[Path, RunFolder | None]:
     return path, run if run.holds_a_run() else None
 
 
-def _add_tokenizer(run: RunFolder, folder: Path) -> None:
+def _is_past(run: RunFolder, steps: list[int]) -> bool:
+    """Whether the adapters in the folder are newer than any checkpoint."""
+    return not steps or ((record := run.read_record()).finished and record.recipe.steps > steps[-1])
+
+
+def _model_of(run: RunFolder) -> Any:
+    record = run.read_record()
+    return pretrained.open_model(record.model, record.commit)
+
+
+def _add_tokenizer(open_model: Callable[[], Any], folder: Path) -> None:
     try:
         pretrained.require_extra("transformers")
-        record = run.read_record()
-        pretrained.save_companions(pretrained.open_model(record.model, record.commit), folder)
+        pretrained.save_companions(open_model(), folder)
     except MeshwrightError as error:
         say(f"the tokenizer is left out: {error}")

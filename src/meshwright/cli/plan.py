@@ -55,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--precision",
         choices=("fp32", "bf16", "fp16"),
-        help="of the computation; weights stay fp32 (default: bf16 on GPUs, fp32 on CPUs)",
+        help="of the computation; trained weights stay fp32 (default: bf16 on GPUs, fp32 on CPUs)",
     )
     parser.add_argument(
         "--lora", type=lora_rank, metavar="RANK", help="train only adapters of this rank"
@@ -138,6 +138,7 @@ def _plan(args: argparse.Namespace, config: Any, length: int, cluster: "Cluster"
     # Only its kind and options matter, and a fused one refuses meta tensors.
     optimizer = torch.optim.AdamW([torch.zeros(1)], fused=True)
     precision = args.precision or ("bf16" if cluster.device == "cuda" else "fp32")
+    pretrained.narrow_frozen_matrices(model, precision)
     random = "native" if cluster.device == "cuda" else "mesh"  # as `meshwright train` would choose
     with drawing(Plan(random=random)):
         planned = find_plan(

@@ -170,6 +170,24 @@ def build_empty_model(config: Any, lora_rank: int = 0, commit: str | None = None
     return model.train()
 
 
+def narrow_frozen_matrices(model: Any, precision: str | None) -> None:
+    """Keep in the computation's dtype those that autocast would convert at every step anyway.
+
+    Embeddings and norms stay fp32, and with them the activations between the blocks.
+    """
+    import torch
+    from transformers.pytorch_utils import Conv1D
+
+    if dtype := {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision or ""):
+        tables = {m.weight for m in model.modules() if isinstance(m, torch.nn.Embedding)}
+        for module in model.modules():
+            # Stacked experts are plain parameters.
+            least_dims = 2 if isinstance(module, torch.nn.Linear | Conv1D) else 3
+            for weight in module.parameters(recurse=False):
+                if weight.ndim >= least_dims and not weight.requires_grad and weight not in tables:
+                    weight.data = weight.data.to(dtype)
+
+
 def save_companions(repository: Repository, folder: Path) -> None:
     """Write what generating text needs besides weights and config."""
     load_tokenizer(repository).save_pretrained(folder)

@@ -7,11 +7,13 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
 import meshwright as mw
+from meshwright.autoplan.plan_file import read_plan
 from meshwright.cli import pretrained
 from meshwright.cli.arguments import format_mesh
 from meshwright.cli.data.tokens import NO_LABEL, Batches
@@ -76,6 +78,8 @@ class _Trainer:
         self.repository = pretrained.open_model(args.model, record.commit)
         config = pretrained.load_config(self.repository)
         self.model = pretrained.build_empty_model(config, recipe.lora, record.commit)
+        precision = read_plan(args.plan)[1].precision if args.plan else args.precision
+        pretrained.narrow_frozen_matrices(self.model, precision)
         self.optimizer = _build_optimizer(self.model, recipe)
         example, prefix = self.batches.training(1), pretrained.LORA_PREFIX if recipe.lora else ""
         axes, self.plan = mesh_and_plan(args, prefix, axes, self.model, self.optimizer, example)
@@ -102,7 +106,7 @@ class _Trainer:
     def _resume(self) -> None:
         path = self.folder.checkpoint(self.done)
         try:
-            position = mw.load(path, self.model, self.optimizer)
+            position = mw.load(path, self.model, self.optimizer, base=self.args.model)
         except CheckpointError as error:
             remedy = f"move those after it out of {path.parent}, and resume again"
             advice = self.folder.advice_on(self.done, remedy) if world.rank() == 0 else ""
@@ -126,7 +130,9 @@ class _Trainer:
                     progress.log(self.done, values)
                 # A signal reaches the ranks at different moments, or only one of them.
                 stopped_by = max(number for (number,) in everyone().all_gather_ints([received()]))
-                if stopped_by or (self.args.save_every and self._is_due(self.args.save_every)):
+                # Adapters are small, and their last checkpoint is what vouches for their base.
+                saves = self.args.save_every or self.recipe.lora
+                if stopped_by or (saves and self._is_due(self.args.save_every)):
                     if progress:
                         progress.flush()
                     self._save()
@@ -191,7 +197,14 @@ class _Trainer:
     def _save(self) -> None:
         _on_rank_zero(self.folder.begin_checkpoint)
         path = self.folder.unfinished_checkpoint(self.done)
-        mw.save(path, self.model, self.optimizer, extra=self._position())
+        save = partial(mw.save, path, self.model, self.optimizer, self._position())
+        try:
+            save(base=self.args.model, revision=self.record.commit) if self.recipe.lora else save()
+        except CheckpointError as error:
+            if not self.recipe.lora:
+                raise
+            _say(f"{error}; saving the base's weights too")  # Its files may be gone.
+            save()
         _on_rank_zero(lambda: self.folder.finish_checkpoint(self.done, self.args.keep))
 
 

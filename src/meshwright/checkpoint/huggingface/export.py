@@ -41,10 +41,10 @@ def export(path: str | os.PathLike[str], model: nn.Module) -> None:
     team, slots = Team.of(model, f"export {path}"), slots_of(model)
     tensors = {slot.name: slot.tensor for slot in slots}
 
-    def plan() -> _Export:
+    def plan() -> Export:
         for slot in slots:
             slot.require_values()
-        return _Export(described, tensors, None if adapters.is_wrapped(model) else model)
+        return Export(described, tensors, None if adapters.is_wrapped(model) else model)
 
     # It may depend on files that only some hosts have.
     described = team.by_leader(lambda: model_folder.describe(model, slots))
@@ -73,9 +73,9 @@ def export_checkpoint(source: Path, folder: Path) -> None:
                 f"the model in {source} cannot be exported: {described['problem']}"
             )
         records = checkpoint.body["model"].items()
-        stored = {name: checkpoint.stored(record["tensor"]) for name, record in records}
+        stored = {name: checkpoint.stored(r["tensor"]) for name, r in records if r["tensor"]}
         outline = {name: _meta(tensor) for name, tensor in stored.items()}
-        job = _Export(described, outline, _empty_model(described, source))
+        job = Export(described, outline, _empty_model(described, source))
     job.write(folder, (read(stored[name]) for name in job.order))
 
 
@@ -108,7 +108,7 @@ def _meta(like: Any) -> Tensor:
     return torch.empty(like.shape, dtype=like.dtype, device="meta")
 
 
-class _Export:
+class Export:
     """Lays out the files from shapes alone. `write` takes the model's tensors in `order`."""
 
     def __init__(self, described: dict[str, Any], tensors: dict[str, Tensor], model: Any) -> None:

@@ -117,6 +117,12 @@ def _match_adapter(model: Any, slots: list[Slot], entries: dict[str, FileTensor]
     for name, found in adapters.base_names(model, slots).items():
         if found[0].is_unfilled:
             raise CheckpointError(f"it holds only an adapter: load the base first, for {name}")
+    return _Match(adapter_sources(model, slots, entries))
+
+
+def adapter_sources(
+    model: Any, slots: list[Slot], entries: dict[str, FileTensor]
+) -> dict[Slot, Readable]:
     adapter = next(iter(model.peft_config))
     if len(model.peft_config) > 1:
         adapter = model.active_adapter
@@ -130,4 +136,4 @@ def _match_adapter(model: Any, slots: list[Slot], entries: dict[str, FileTensor]
     for slot in slots:
         if slot in sources:
             slot.check_fit(sources[slot])
-    return _Match(sources)
+    return sources

@@ -38,6 +38,7 @@ class RowFiller:
     cut: _Tally = field(default_factory=_Tally)
     unreached: _Tally = field(default_factory=_Tally)
     unanswered: _Tally = field(default_factory=_Tally)
+    unasked: _Tally = field(default_factory=_Tally)
 
     def rows(self, chats: Iterable[Conversation]) -> Iterator[np.ndarray]:
         """Each goes into the first of the last few rows that has room."""
@@ -55,13 +56,14 @@ class RowFiller:
             room[at] -= len(tokens)
         yield from map(_padded, rows, room)
 
-    def losses(self) -> list[str]:
-        """What was not learnt in full, in words."""
+    def remarks(self) -> list[str]:
+        """What was not learnt in full, or looks like a mistake."""
         limit = f"--seq-len {self.seq_len}"
         causes = {
             f"cut at {limit}": self.cut,
             f"left out, with no reply within {limit}": self.unreached,
             "left out, with no reply to learn": self.unanswered,
+            "with an empty message from the user": self.unasked,
         }
         lines = [
             f"{t.count:,} {cause} (first: {t.first})" for cause, t in causes.items() if t.count
@@ -102,6 +104,8 @@ class RowFiller:
     def _rendered(self, chats: Iterable[Conversation]) -> Iterator[tuple[str, Any, str]]:
         for chat in chats:
             if chat.learnt:
+                if any(m["role"] == "user" and not m["content"].strip() for m in chat.messages):
+                    self.unasked.add(chat.where)
                 yield *self.template.render(chat), chat.where
             else:
                 self.unanswered.add(chat.where)

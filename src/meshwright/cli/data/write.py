@@ -88,15 +88,15 @@ class TokenWriter:
             yield row
         if not rows:
             raise MeshwrightError(
-                f"{name} has no conversation to learn from: {'; '.join(filler.losses())}"
+                f"{name} has no conversation to learn from: {'; '.join(filler.remarks())}"
             )
         say(
             f"{name}: {filler.kept:,} conversations in {rows:,} rows, which are "
             f"{filler.tokens / (rows * length):.0%} full; "
             f"{filler.learnt:,} of {filler.tokens:,} tokens carry loss"
         )
-        if losses := filler.losses():
-            say(f"{name}: {'; '.join(losses)}")
+        if remarks := filler.remarks():
+            say(f"{name}: {'; '.join(remarks)}")
 
     def _choose_packing(self) -> RowKind:
         if (reason := why_not_isolated(self.config)) is None:
