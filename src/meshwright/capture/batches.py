@@ -73,17 +73,34 @@ def default_loss(model: nn.Module, batch: Any) -> Tensor:
     return loss
 
 
-def loss_function(loss_fn: Any, plan: Plan, device: torch.device) -> Callable[..., Tensor]:
+def loss_function(loss_fn: Any, plan: Plan, device: torch.device) -> Callable[..., Any]:
     """The user's or the default one, checked, and in the plan's precision."""
 
-    def loss(model: nn.Module, batch: Any) -> Tensor:
+    def loss(model: nn.Module, batch: Any) -> Any:
         with autocast(plan, device):
-            return checked_loss((loss_fn or default_loss)(model, batch))
+            loss, metrics = loss_and_metrics((loss_fn or default_loss)(model, batch))
+        return (loss, metrics) if metrics else loss
 
     return loss
 
 
-def checked_loss(loss: Any) -> Tensor:
+def loss_and_metrics(result: Any) -> tuple[Tensor, dict[Any, Tensor]]:
+    """Of what a `loss_fn` has returned."""
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    loss, metrics = result if is_pair else (result, {})
+    if not isinstance(metrics, Mapping):
+        raise MeshwrightError(
+            f"beside the loss, loss_fn may return a dict of tensors, not a {type(metrics).__name__}"
+        )
+    for name, metric in metrics.items():
+        if not isinstance(metric, Tensor):
+            raise MeshwrightError(
+                f"the metric {name!r} must be a tensor, not a {type(metric).__name__}"
+            )
+    return _checked_loss(loss), {name: metric.detach() for name, metric in metrics.items()}
+
+
+def _checked_loss(loss: Any) -> Tensor:
     if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.is_floating_point():
         found = (
             f"a {loss.dtype} tensor of shape {list(loss.shape)}"

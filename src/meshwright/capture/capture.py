@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -81,7 +82,7 @@ def _capture(
     real: bool = False,
     domain: Domain | None = None,
 ) -> Captured:
-    """Record `function(model, batch)`. With `backward` it must return the loss.
+    """Record `function(model, batch)`. With `backward` its first tensor must be the loss.
 
     `roots` are the user's objects that `function` calls. `parameters` default to the model's.
     With `parts`, the loss is the weighted sum of theirs. `scale` multiplies it for backward.
@@ -196,16 +197,31 @@ def _weighted(
     for index, part in enumerate(parts) if parts else [(None, None)]:
         recorder.role, recorder.microbatch, recorder.position = Role.FORWARD, index, 0
         rows, weight = part(batch) if part else (batch, 1.0)
-        loss = run(rows) if weight == 1.0 else run(rows) * weight
-        total = loss if total is None else total.detach() + loss.detach()
+        result = run(rows)
+        result = result if weight == 1.0 else map_nested(result, partial(_share, weight))
+        if total is None:
+            total = result
+        else:
+            sums = [a.detach() + b.detach() for a, b in zip(tensors_of(total), tensors_of(result))]
+            total = replacing_tensors(total, sums)
         if then:
-            then(loss)
+            then(tensors_of(result)[0])
     return total
+
+
+def _share(weight: float, path: Any, value: Tensor) -> Tensor:
+    """Of the loss or a metric, in the mean over microbatches."""
+    if value.ndim or not value.is_floating_point():
+        raise MeshwrightError(
+            f"the metric {path[-1]!r} is no float scalar, and with exact=False the microbatches' "
+            "metrics are averaged like their losses: return a mean, or use microbatches=1"
+        )
+    return value * weight
 
 
 def _differentiate(
     recorder: Recorder, run: Any, batch: Any, parts: Sequence[Part], scale: Tensor | None
-) -> Tensor:
+) -> Any:
     def hint(value: Value) -> Callable[[Tensor | None], None]:
         def note(grad: Tensor | None) -> None:
             if grad is not None and (made := recorder.value_of(grad)).like is None:

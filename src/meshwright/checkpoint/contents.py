@@ -15,6 +15,7 @@ from meshwright.checkpoint.tensor_file import DTYPE_NAMES, check_storable
 from meshwright.comm import world
 from meshwright.layout.indices import Region
 from meshwright.layout.layout import Layout
+from meshwright.plan.optimizers import members_of
 from meshwright.plan.parallelized import parallel_state
 from meshwright.tensor.sharded import ShardedTensor, current, shard_of
 
@@ -57,8 +58,10 @@ class Contents:
             **{name: values.encode(value, name, self._keep) for name, value in others.items()},
             "export": export,
         }
-        if optimizer is not None:
-            self.body["optimizer"] = optimizer_state.describe(optimizer, slots, self._keep)
+        if states := [
+            optimizer_state.describe(o, slots, self._keep) for o in members_of(optimizer)
+        ]:
+            self.body["optimizer"] = states if len(states) > 1 else states[0]
         self.digests = optimizer_state.plain_state_digests(optimizer, slots)
         self.body["tensors"] = {
             key: {"dtype": DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "pieces": []}

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
 from meshwright.checkpoint import seeding
 from meshwright.checkpoint.background import finish_saving
@@ -16,12 +15,13 @@ from meshwright.checkpoint.restore import restore
 from meshwright.checkpoint.slots import slots_of, unwrapped
 from meshwright.checkpoint.team import Team
 from meshwright.errors import CheckpointError
+from meshwright.plan.optimizers import Optimizers, joined
 
 
 def load(
     path: str | os.PathLike[str] | None,
     model: nn.Module,
-    optimizer: Optimizer | None = None,
+    optimizer: Optimizers = None,
     *,
     revision: str | None = None,
     base: str | os.PathLike[str] | None = None,
@@ -40,7 +40,7 @@ def load(
         if path is None:
             _initialize(team, model)
         elif revision is None and any(team.reports(lambda: is_checkpoint(Path(path)))):
-            return restore(team, Path(path), model, optimizer, base)
+            return restore(team, Path(path), model, joined(optimizer), base)
         else:
             load_pretrained(team, path, model, revision)
     return None

@@ -14,6 +14,7 @@ from meshwright.checkpoint.manifest import Checkpoint
 from meshwright.checkpoint.slots import Slot, listed, own_region
 from meshwright.checkpoint.stored import Stored, read
 from meshwright.errors import CheckpointError
+from meshwright.plan.optimizers import members_of
 from meshwright.rules.call import Operand
 from meshwright.tensor.nested import tensors_of
 from meshwright.tensor.sharded import ShardedTensor
@@ -93,12 +94,24 @@ def _stock_name(optimizer: Optimizer) -> str:
     return next(stock, kinds[0]).__name__
 
 
+def restorers(checkpoint: Checkpoint, optimizer: Any, slots: list[Slot]) -> "list[Restorer]":
+    saved, members = checkpoint.body["optimizer"], members_of(optimizer)
+    states = saved if isinstance(saved, list) else [saved]
+    if members and saved is not None and len(states) != len(members):
+        raise CheckpointError(
+            f"it holds the state of {' and '.join(state['class'] for state in states)}, "
+            f"not of {' and '.join(map(_stock_name, members))}"
+        )
+    return [Restorer(checkpoint, state, member, slots) for state, member in zip(states, members)]
+
+
 class Restorer:
     """Checks, when it is made, that the optimizer fits. `apply` then changes it."""
 
-    def __init__(self, checkpoint: Checkpoint, optimizer: Optimizer, slots: list[Slot]) -> None:
-        self.checkpoint, self.optimizer = checkpoint, optimizer
-        self.saved = saved = checkpoint.body["optimizer"]
+    def __init__(
+        self, checkpoint: Checkpoint, saved: Any, optimizer: Optimizer, slots: list[Slot]
+    ) -> None:
+        self.checkpoint, self.saved, self.optimizer = checkpoint, saved, optimizer
         self.groups = _groups_of(optimizer, slots)
         if saved is None:
             raise CheckpointError("it was saved without an optimizer")

@@ -12,7 +12,7 @@ from meshwright.checkpoint.contents import with_extra_state
 from meshwright.checkpoint.huggingface import generation
 from meshwright.checkpoint.huggingface.base_files import BaseName, checked_sources
 from meshwright.checkpoint.manifest import Checkpoint, digest, well_formed
-from meshwright.checkpoint.optimizer_state import Restorer
+from meshwright.checkpoint.optimizer_state import restorers
 from meshwright.checkpoint.slots import Slot, listed, slots_of
 from meshwright.checkpoint.stored import Readable
 from meshwright.checkpoint.team import Team
@@ -79,7 +79,7 @@ class _Loader:
         self.checkpoint, self.model, self.slots = checkpoint, model, slots
         with well_formed(checkpoint.folder):
             self.sources = weight_sources(checkpoint, slots, in_base)
-            self.restorer = None if optimizer is None else Restorer(checkpoint, optimizer, slots)
+            self.restorers = restorers(checkpoint, optimizer, slots)
             self.others = {
                 name: checkpoint.decode(checkpoint.body[name])
                 for name in ("module_state", "loss_scale", "random", "extra")
@@ -106,8 +106,8 @@ class _Loader:
         for name, module in with_extra_state(self.model).items():
             module.set_extra_state(self.others["module_state"][name])
         generation.assign(self.model, self.generation_config)
-        if self.restorer:
-            self.restorer.apply()
+        for restorer in self.restorers:
+            restorer.apply()
         state, scale = parallel_state(self.model), self.others["loss_scale"]
         if state and state.loss_scale and scale:
             state.loss_scale.scale.copy_(scale["scale"])

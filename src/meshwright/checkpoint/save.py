@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
-from torch.optim import Optimizer
 
 from meshwright.checkpoint import manifest, tensor_file
 from meshwright.checkpoint.background import BackgroundSave, finish_saving
@@ -20,12 +19,13 @@ from meshwright.checkpoint.slots import listed, unwrapped
 from meshwright.checkpoint.team import BackgroundTeam, Team
 from meshwright.comm import world
 from meshwright.errors import CheckpointError
+from meshwright.plan.optimizers import Optimizers, joined
 
 
 def save(
     path: str | os.PathLike[str],
     model: nn.Module,
-    optimizer: Optimizer | None,
+    optimizer: Optimizers,
     extra: Any = None,
     *,
     background: bool = False,
@@ -46,7 +46,7 @@ def save(
     if revision and not base:
         raise CheckpointError("`revision` is that of `base`, which is missing")
     reference, in_base = refer_to(team, base, revision, model) if base else (None, set())
-    contents = team.together(lambda: Contents(model, optimizer, extra, in_base))
+    contents = team.together(lambda: Contents(model, joined(optimizer), extra, in_base))
     _require_shared_state(team, contents.digests)
     token = team.by_leader(lambda: _prepare(folder))
     job = _Job(folder, token, contents.body | {"base": reference}, contents.share(team.leads))

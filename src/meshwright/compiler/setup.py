@@ -30,6 +30,8 @@ class Setup:
     recomputed: frozenset[str] = frozenset()
     shards_update: bool = False
     """Whether large gradients end up as ZeRO-1 stores them, even at level 0."""
+    accumulates: bool = False
+    """Whether more batches follow before the update, so that gradients may stay partial sums."""
     frozen_inputs: frozenset[tuple[Source, Any]] = frozenset()
     """External tensors that are another model's weights."""
     is_unrolled: bool = False

@@ -18,6 +18,7 @@ from meshwright.comm import world
 from meshwright.errors import CommunicationError
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import Grid
+from meshwright.plan.optimizers import members_of
 from meshwright.plan.plan import Plan
 from meshwright.tensor.nested import leaves_of
 from meshwright.tensor.order import tag_for
@@ -95,7 +96,8 @@ def _tensor_facts(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, str]:
 
 
 def check_setup(model: nn.Module, optimizer: Any, grid: Grid, plan: Plan) -> None:
-    facts = {"the mesh": str(grid), "the optimizer": type(optimizer).__name__}
+    kinds = [type(member).__name__ for member in members_of(optimizer) or [None]]
+    facts = {"the mesh": str(grid), "the optimizer": " with ".join(kinds)}
     facts |= {f"the plan's {name}": repr(value) for name, value in vars(plan).items()}
     for index, group in enumerate(optimizer.param_groups if optimizer else ()):
         for key, value in {**group, "params": len(group["params"])}.items():

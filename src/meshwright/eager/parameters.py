@@ -19,6 +19,7 @@ from meshwright.eager.sharing import are_alike, is_owned_on, sharing_groups
 from meshwright.errors import MeshwrightError, PlanError
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import Grid
+from meshwright.plan.optimizers import members_of
 from meshwright.rules.call import Operand
 from meshwright.tensor.aliases import without_repeats
 from meshwright.tensor.memory import Memory, Unfilled
@@ -81,14 +82,18 @@ def shard_parameters(
 ) -> None:
     """`others` are tensors that stay plain. Whatever shares memory still does afterwards."""
     layouts, twins, in_place = _keep_sharing(parameters, others, layouts, grid, device)
-    first_sum = optimizer.defaults.get("initial_accumulator_value", 0.0) if optimizer else 0.0
+    first_sums = {
+        parameter: member.defaults.get("initial_accumulator_value", 0.0)
+        for member in members_of(optimizer)
+        for parameter in member.state
+    }
     for name, parameter in parameters.items():
         layout = layouts[name]
         state = optimizer.state.get(parameter, {}) if optimizer else {}
         for key, value in state.items():
             if isinstance(value, Tensor) and value.shape == parameter.shape and key != "step":
                 if value.is_meta:  # Adagrad's sums, made along with the optimizer
-                    value = torch.full((), first_sum).expand(value.shape)
+                    value = torch.full((), first_sums[parameter]).expand(value.shape)
                 state[key] = _sharded(value, layout, grid, device)
             elif isinstance(value, Tensor) and value.is_meta:
                 state[key] = torch.zeros_like(value, device=device)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from meshwright.layout.layout import Layout
-from meshwright.layout.placement import REPLICATE, Shard, Split
+from meshwright.layout.placement import REPLICATE, SUM, Shard, Split
 from meshwright.layout.roles import AxisRole
 
 _LEAST_SHARED_BYTES = 256 << 10
@@ -46,3 +46,14 @@ def update_layout(stored: Layout, itemsize: int) -> Layout:
         return stored
     cut = storage_layout(stored)
     return cut if len(cut.cuts(0)) > len(stored.cuts(0)) else stored
+
+
+def accumulation_layout(made: Layout, final: Layout, zero: int) -> Layout:
+    """Where a gradient waits for those of later batches: as the partial sum that it was `made`.
+
+    From ZeRO-2 on a rank has room only for its shard, so sums that end up cut are not put off.
+    """
+    for axis in final.grid.names if made.grid == final.grid else ():
+        if made.on(axis) == SUM and not (zero >= 2 and isinstance(final.on(axis), Split)):
+            final = final.placing(axis, SUM)
+    return final

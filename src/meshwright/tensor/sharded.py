@@ -21,6 +21,7 @@ from meshwright.layout.drawing import draw
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import Grid, Mesh
 from meshwright.layout.placement import Partial, Requests
+from meshwright.layout.storage import accumulation_layout
 from meshwright.rules.call import Operand
 from meshwright.tensor import dtensor, order
 from meshwright.tensor.memory import Memory
@@ -376,6 +377,9 @@ class FromLocal(torch.autograd.Function):
 class GradientLayout:
     """The hook that gives a leaf's gradient the leaf's own layout."""
 
+    accumulates_at: int | None = None
+    """During a backward whose weights' gradients may stay partial sums, the ZeRO level."""
+
     def __init__(self, leaf: ShardedTensor) -> None:
         self._layout, self._is_weight = leaf._spec.layout.reduced(), leaf._spec.operand.is_weight
         grid, self._tag = self._layout.grid, order.tag_of(leaf)
@@ -394,12 +398,14 @@ class GradientLayout:
         if (kind := (grad.dtype, grad.device)) != self._kind:
             self._kind = kind
             self._spec = Spec(Operand(self._layout, grad.dtype, self._is_weight), grad.device)
-        spec = self._spec
+        spec, zero = self._spec, GradientLayout.accumulates_at
+        if zero is not None and self._is_weight and isinstance(grad, ShardedTensor):
+            spec = spec.relaid(accumulation_layout(layout_of(grad), self._layout, zero))
         if _is_ready(grad, spec):
             grad._spec = spec  # type: ignore[attr-defined]
             return None
         # Autograd may keep this tensor and add to it, so it needs memory of its own.
-        return ShardedTensor(spec.conforming(copy_of(grad, self._layout)._local), spec)
+        return ShardedTensor(spec.conforming(copy_of(grad, spec.layout)._local), spec)
 
 
 def _is_ready(grad: Tensor, spec: Spec) -> bool:

@@ -30,6 +30,7 @@ from meshwright.errors import CaptureError, MeshwrightError, PlanError
 from meshwright.layout.mesh import Grid, Mesh
 from meshwright.layout.roles import AxisRole
 from meshwright.placement.arrange import arrange, needs_graph, recomputed_modules
+from meshwright.plan.optimizers import JointOptimizer, Optimizers, joined, members_of
 from meshwright.plan.parallelized import ATTRIBUTE, LossScale, Parallel, parallel_state
 from meshwright.plan.plan import Plan
 from meshwright.tensor import order, outside
@@ -37,7 +38,7 @@ from meshwright.tensor.sharded import ShardedTensor
 from meshwright.train.static.consensus import first_ranks_graph
 
 Model = TypeVar("Model", bound=nn.Module)
-Optimizer = TypeVar("Optimizer", bound=torch.optim.Optimizer | None)
+Optimizer = TypeVar("Optimizer", bound=Optimizers)
 
 
 def parallelize(
@@ -47,7 +48,7 @@ def parallelize(
     plan: Plan | None = None,
     *,
     example: Any = None,
-    loss_fn: Callable[[Any, Any], torch.Tensor] | None = None,
+    loss_fn: Callable[[Any, Any], Any] | None = None,
 ) -> tuple[Model, Optimizer]:
     """Spread a model and its optimizer over a mesh, in place. Rank 0's weights win.
 
@@ -55,7 +56,8 @@ def parallelize(
     Whatever is refused is refused before the model changes.
     """
     plan = Plan() if plan is None else plan
-    _check_arguments(model, optimizer, mesh, plan)
+    joint = joined(optimizer)
+    _check_arguments(model, joint, mesh, plan)
     grid, device = Grid.of(mesh, world.world_size()), world.local_device(mesh.device)
     grid = grid.sharing(plan.shares)
     if world.rank() not in grid:
@@ -63,8 +65,8 @@ def parallelize(
             f"rank {world.rank()} is not part of {grid}: only its ranks may parallelize"
         )
     order.set_watch(None)
-    agreement.follow_first_order(model, optimizer, grid)
-    agreement.check_setup(model, optimizer, grid, plan)
+    agreement.follow_first_order(model, joint, grid)
+    agreement.check_setup(model, joint, grid, plan)
     if device.type == "cuda":  # two stages may exchange before the others first communicate
         world.group(grid.ranks).connect(device)
         autocast_grouped_products("cuda")
@@ -91,9 +93,9 @@ def parallelize(
     with without_weak_weights(model):
         check_swappable(model, parameters, grid)
         plain = _plain_tensors(model)
-        shard_parameters(parameters, plain, optimizer, arrangement.layouts, grid, device)
+        shard_parameters(parameters, plain, joint, arrangement.layouts, grid, device)
     share_buffers(model.modules(), grid, device)
-    for parameter in outside_parameters(model, optimizer).values():
+    for parameter in outside_parameters(model, joint).values():
         if not isinstance(parameter, ShardedTensor) and not parameter.is_meta:
             outside.equalize(parameter, grid)
     state = Parallel(grid, device, plan, arrangement.stages, loss_fn=loss_fn)
@@ -132,7 +134,11 @@ def _plain_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
 def _check_arguments(model: Any, optimizer: Any, mesh: Any, plan: Any) -> None:
     expected = {
         "model": (model, nn.Module, "an nn.Module"),
-        "optimizer": (optimizer, torch.optim.Optimizer | None, "a torch optimizer or None"),
+        "optimizer": (
+            optimizer,
+            torch.optim.Optimizer | JointOptimizer | None,
+            "a torch optimizer, a list of them or None",
+        ),
         "mesh": (mesh, Mesh, "a Mesh"),
         "plan": (plan, Plan, "a Plan"),
     }
@@ -144,7 +150,7 @@ def _check_arguments(model: Any, optimizer: Any, mesh: Any, plan: Any) -> None:
             )
     if any(parallel_state(module) for module in model.modules()):
         raise MeshwrightError("the model is parallelized already; for another mesh, save and load")
-    if isinstance(optimizer, torch.optim.SparseAdam):
+    if any(isinstance(member, torch.optim.SparseAdam) for member in members_of(optimizer)):
         raise PlanError("SparseAdam needs sparse gradients, which cannot be sharded: use Adam")
     for name, module in model.named_modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import numbers
 import os
 import warnings
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from meshwright.capture.batches import call_on_inputs, loss_function
+from meshwright.capture.batches import call_on_inputs, loss_and_metrics, loss_function
 from meshwright.capture.sketch import evaluating
 from meshwright.eager.adoption import adopt, state_of
 from meshwright.eager.agreement import StepCheck
@@ -26,9 +27,17 @@ from meshwright.eager.hooks import (
 )
 from meshwright.eager.styles import join_batch_chunks
 from meshwright.errors import MeshwrightError
+from meshwright.plan.optimizers import Optimizers, joined
 from meshwright.plan.parallelized import drawing
 from meshwright.tensor import order
-from meshwright.tensor.sharded import lay_out_like
+from meshwright.tensor.sharded import lay_out_like, plain
+from meshwright.train.accumulation import (
+    accumulating,
+    add_gradients,
+    multiply,
+    put_gradients,
+    take_gradients,
+)
 from meshwright.train.allocator import keep_freed_memory
 from meshwright.train.static.program import Program
 from meshwright.train.static.request import Task
@@ -36,20 +45,21 @@ from meshwright.train.static.steps import StaticSteps
 from meshwright.train.static.trace import StepTrace
 from meshwright.train.update import Update
 
-_numbers = itertools.count()
+_steps = itertools.count()
 
 
 class TrainStep:
     """`step(batch)` trains on one global batch, and returns the loss as a plain scalar.
 
     `loss_fn(model, batch)` defaults to the one given to `parallelize`, or `model(**batch).loss`.
+    It may return `(loss, metrics)`.
     """
 
     def __init__(
         self,
         model: nn.Module,
-        optimizer: torch.optim.Optimizer | None,
-        loss_fn: Callable[[Any, Any], Tensor] | None = None,
+        optimizer: Optimizers,
+        loss_fn: Callable[[Any, Any], Any] | None = None,
         *,
         static: bool = True,
         compile: bool = False,
@@ -71,12 +81,18 @@ class TrainStep:
         if state.device.type == "cpu":
             keep_freed_memory()
         loss_fn = loss_fn or state.loss_fn
-        self._model, self._state, self._number = model, state, next(_numbers)
+        self._model, self._state, self._number = model, state, next(_steps)
         self._loss = loss_function(loss_fn, state.plan, state.device)
-        self._update = Update(model, optimizer, state, clip_norm)
+        self._update = Update(model, joined(optimizer), state, clip_norm, static)
         self._static = StaticSteps(model, state, self._update, loss_fn, compile) if static else None
         self._check = StepCheck(state.grid, state.device)
         self._program: Program | None = None
+        self._metrics: dict[str, Tensor] = {}
+
+    @property
+    def metrics(self) -> dict[str, Tensor]:
+        """What `loss_fn` last returned beside the loss: whole, plain and detached."""
+        return self._metrics
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -89,17 +105,42 @@ class TrainStep:
         return self._program
 
     def __call__(self, batch: Any) -> Tensor:
-        loss = self._run(Task.TRAIN, self._loss, batch)
+        loss = self.backward(batch) if self._is_open() else self._run_loss(Task.TRAIN, batch)
         for phase in self._update.phases():
             phase()
         return loss
+
+    def backward(self, batch: Any, weight: float | Tensor = 1.0) -> Tensor:
+        """Add the gradient of `weight * loss` to each `.grad`, and return the loss."""
+        is_scalar = isinstance(weight, Tensor) and weight.numel() == 1 and not weight.requires_grad
+        if not (is_scalar or isinstance(weight, numbers.Real)):
+            raise MeshwrightError(f"weight must be a number, not {weight!r}")
+        scale, weight = self._state.loss_scale, float(weight)
+        self._update.seed.fill_(weight).mul_(scale.scale if scale else 1)
+        return self._run_loss(Task.BACKWARD, batch, facts={"the weight": repr(weight)})
+
+    def update(self) -> None:
+        """Clip the gradients that `backward` has added up, step the optimizer, and clear them."""
+        update = self._update
+        self._check(None, {"the call": "update", **update.settings()})
+        update.begin(keeps=True)
+        if not self._is_open():
+            raise MeshwrightError("there are no gradients to update with: call step.backward first")
+        for phase in update.phases():
+            phase()
+
+    def _is_open(self) -> bool:
+        update = self._update
+        return update.is_open and any(p.grad is not None for p in update.parameters)
 
     def profile(self, batch: Any, path: str | os.PathLike[str]) -> Tensor:
         """Train one step, and write what all ranks did in it as a Perfetto trace."""
         if self._static is None:
             raise MeshwrightError("only a static step can be profiled; this one is eager")
         trace = StepTrace(path, self._state)
-        loss = self._run(Task.TRAIN, self._loss, batch, trace)
+        if self._is_open():
+            raise MeshwrightError("only a whole step can be profiled: call step.update() first")
+        loss = self._run_loss(Task.TRAIN, batch, trace)
         for phase in self._update.phases():
             trace.time(phase)
         trace.write()
@@ -108,19 +149,26 @@ class TrainStep:
     def evaluate(self, batch: Any) -> Tensor:
         """The loss, in eval mode."""
         with evaluating(self._model):
-            return self._run(Task.EVALUATE, self._loss, batch)
+            return self._run_loss(Task.EVALUATE, batch)
 
     def predict(self, batch: Any) -> Any:
         """The model's outputs, in eval mode. Scalars are plain; other tensors stay sharded."""
         with evaluating(self._model):
             return self._run(Task.PREDICT, call_on_inputs, batch)
 
-    def _run(self, task: Task, function: Any, batch: Any, trace: StepTrace | None = None) -> Any:
+    def _run_loss(self, task: Task, batch: Any, trace: Any = None, facts: Any = ()) -> Tensor:
+        loss, metrics = loss_and_metrics(self._run(task, self._loss, batch, trace, facts))
+        self._metrics = {name: plain(metric) for name, metric in metrics.items()}
+        return loss
+
+    def _run(
+        self, task: Task, function: Any, batch: Any, trace: StepTrace | None = None, facts: Any = ()
+    ) -> Any:
         """Forward; and to train, backward, which leaves the gradients in `.grad`."""
         model, state, update = self._model, self._state, self._update
-        facts = {"the call": task.value, "training mode": str(model.training)}
-        facts |= update.settings() if task is Task.TRAIN else {}
-        if task is Task.TRAIN:
+        facts = {"the call": task.value, "training mode": str(model.training), **dict(facts)}
+        facts |= update.settings() if task.trains else {}
+        if task.trains:
             warn_if_idle(batch, state)
         order.set_watch(None)  # left by a forward pass that got no backward
         adopt(model, update.optimizer, state, static=self._static is not None)
@@ -134,30 +182,54 @@ class TrainStep:
             self._program = call.program if call else None
             if call is None:
                 return self._run_eagerly(task, function, batch)
-            if task is not Task.TRAIN:
+            if not task.trains:
                 return call.run()
-            update.begin(list(call.program.parameters.values()))
-            loss = call.run(trace and trace.timed(call.program))
-            update.run_hooks()
-            return loss
+            update.begin(list(call.program.parameters.values()), keeps=task is Task.BACKWARD)
+            earlier = take_gradients(update.parameters)
+            try:
+                result = call.run(trace and trace.timed(call.program))
+            finally:
+                fresh = take_gradients(update.parameters)
+                put_gradients(earlier)
+            if task is Task.BACKWARD and state.loss_scale:
+                multiply(fresh.values(), 1 / state.loss_scale.scale)
+            add_gradients(fresh)
+            update.run_hooks(fresh)
+            return result
 
     def _run_eagerly(self, task: Task, function: Any, batch: Any) -> Any:
-        model, state, trains = self._model, self._state, task is Task.TRAIN
+        model, state, trains = self._model, self._state, task.trains
         given, batch = batch, split_batch(batch, state)
         if trains:
-            self._update.begin()
+            self._update.begin(keeps=task is Task.BACKWARD)
         with torch.set_grad_enabled(trains):
             kind = task, self._number, model.training
             with writing_back(given, batch), state.hooks.lockstep.forward(kind, batch) as outputs:
                 result = function(model, batch)
-                result = result if task is Task.PREDICT else plain_scalar(result, state.grid)
-                outputs.append(result)
+                if task is not Task.PREDICT:
+                    loss, metrics = loss_and_metrics(result)
+                    result = (loss := plain_scalar(loss, state.grid)).detach(), metrics
+                outputs.append(result if task is Task.PREDICT else loss)
             if not trains:
                 return result
-            if not result.requires_grad:
+            if not loss.requires_grad:
                 raise MeshwrightError("the loss depends on no parameter that requires grad")
-            (result * state.loss_scale.scale if state.loss_scale else result).backward()
+            if task is Task.BACKWARD:
+                self._accumulate_eagerly(loss)
+                return result
+            (loss * state.loss_scale.scale if state.loss_scale else loss).backward()
         with torch.no_grad():
             for parameter in self._update.parameters:  # a hook may have assigned one
                 lay_out_like(parameter)
-        return result.detach()
+        return result
+
+    def _accumulate_eagerly(self, loss: Tensor) -> None:
+        parameters, scale = self._update.parameters, self._state.loss_scale
+        if scale:
+            multiply((p.grad for p in parameters), scale.scale)
+        try:
+            with accumulating(self._state.plan.zero):
+                (loss * self._update.seed).backward()
+        finally:
+            if scale:
+                multiply((p.grad for p in parameters), 1 / scale.scale)

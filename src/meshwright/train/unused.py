@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from meshwright.eager.gradients import optimized_parameters
+from meshwright.plan.optimizers import members_of
 
 
 class UnusedGradients:
@@ -21,7 +22,7 @@ class UnusedGradients:
         self.stepped = stepped = weakref.WeakSet[Optimizer]()
         """The optimizers that have run since gradients were last cleared, the user's others too."""
         if optimizer and any(parameter.grad is not None for parameter in model.parameters()):
-            stepped.add(optimizer)  # it may have, before anybody watched
+            stepped.update(members_of(optimizer))  # it may have, before anybody watched
 
         def note(optimizer: Optimizer, *_: Any) -> None:
             stepped.add(optimizer)

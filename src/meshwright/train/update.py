@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,22 +12,32 @@ from torch import Tensor, nn
 from meshwright._torch import gradient_hooks
 from meshwright.comm import world
 from meshwright.eager.gradients import gradient_norm, optimized_parameters, scale_gradients
+from meshwright.eager.hooks import in_train_step, setting
 from meshwright.eager.precision import check_overflow
 from meshwright.errors import MeshwrightError
 from meshwright.layout.roles import AxisRole
 from meshwright.layout.storage import update_layout
+from meshwright.placement.arrange import shards_update
+from meshwright.plan.optimizers import members_of
 from meshwright.plan.parallelized import Parallel
 from meshwright.tensor.sharded import ShardedTensor, copy_of
+from meshwright.train.accumulation import reduce_gradients
 from meshwright.train.unused import UnusedGradients
 
 
 class Update:
     def __init__(
-        self, model: nn.Module, optimizer: Any, state: Parallel, clip_norm: float | None
+        self,
+        model: nn.Module,
+        optimizer: Any,
+        state: Parallel,
+        clip_norm: float | None,
+        static: bool,
     ) -> None:
         if clip_norm is not None and not clip_norm > 0:
             raise MeshwrightError(f"clip_norm must be positive, or None, not {clip_norm!r}")
-        if isinstance(optimizer, torch.optim.LBFGS):
+        members = members_of(optimizer)
+        if any(isinstance(member, torch.optim.LBFGS) for member in members):
             raise MeshwrightError(
                 "LBFGS evaluates the loss several times a step, which TrainStep does not: call "
                 "optimizer.step(closure) in an ordinary loop"
@@ -37,6 +47,14 @@ class Update:
         self.parameters: list[Any] = []
         self.overflowed = False
         self.unused = UnusedGradients(model, optimizer)
+        self.is_shared = static and all(
+            shards_update(type(member), state.device.type) for member in members or [None]
+        )
+        """Whether ranks that hold the same large weight each update some of its rows."""
+        self.seed = torch.ones((), dtype=torch.float64, device=state.device)
+        """The weight of a batch that is one of several, times the loss scale."""
+        self.is_open = False
+        """Whether such batches have left gradients. They are unscaled, but may be partial sums."""
 
     def settings(self) -> dict[str, str]:
         """What all ranks must agree on before they train."""
@@ -49,24 +67,36 @@ class Update:
         return {"the learning rates": str(rates), "clip_norm": str(self.clip_norm)}
 
     def phases(self) -> list[Callable[[], None]]:
-        measuring = [self.measure_norm]
-        if self.state.loss_scale is not None:
-            measuring = [self.unscale, self.measure_norm, self.check_overflow]
-        return [*measuring, *[self.clip] * (self.clip_norm is not None), self.step_optimizer]
+        is_scaled = self.state.loss_scale is not None
+        return [
+            *([self.reduce] if self.is_open else [self.unscale] * is_scaled),
+            self.measure_norm,
+            *[self.check_overflow] * is_scaled,
+            *[self.clip] * (self.clip_norm is not None),
+            self.step_optimizer,
+        ]
 
-    def begin(self, parameters: list[Tensor] | None = None) -> None:
-        """Before backward. `parameters` are the model's and the optimizer's, if those are known."""
+    def begin(self, parameters: list[Tensor] | None = None, keeps: bool = False) -> None:
+        """Before backward. `parameters` are the model's and the optimizer's, if those are known.
+
+        With `keeps`, backward adds to the gradients that there are.
+        """
         if parameters is None:
             parameters = [*self.model.parameters(), *optimized_parameters(self.optimizer)]
         self.parameters, self.overflowed = list(dict.fromkeys(parameters)), False
-        self.unused.clear(self.parameters)
+        self.is_open = keeps
+        if not keeps:
+            self.unused.clear(self.parameters)
 
-    def run_hooks(self) -> None:
+    def run_hooks(self, parameters: Iterable[Tensor]) -> None:
         """Autograd did not accumulate the static step's gradients, so it did not call these."""
         with torch.no_grad():
-            for parameter in self.parameters:
+            for parameter in parameters:
                 for hook in gradient_hooks(parameter)[1] if parameter.grad is not None else ():
                     hook(parameter)
+
+    def reduce(self) -> None:
+        reduce_gradients(self.parameters, self.is_shared)
 
     @torch.no_grad()
     def unscale(self) -> None:
@@ -87,14 +117,22 @@ class Update:
         factor = (self.clip_norm / (self.norm + 1e-6)).clamp(max=1.0)  # as clip_grad_norm_ does
         scale_gradients(self.parameters, factor, self.state)
 
-    @torch.no_grad()
     def step_optimizer(self) -> None:
-        if not self.overflowed:
-            with torch.autocast(self.state.device.type, enabled=False), self._stored_by_rows():
-                self.optimizer.step()
-        vars(self.optimizer).pop("found_inf", None)  # `check_overflow` set it for this step
-        self.unused.stepped.add(self.optimizer)  # skipping an overflow is no loss
+        self.call_optimizer()
+        self.unused.stepped.update(members_of(self.optimizer))  # skipping an overflow is no loss
         self.unused.clear(self.parameters)
+        self.is_open = False
+
+    @torch.no_grad()
+    def call_optimizer(self) -> None:
+        if self.overflowed:
+            return
+        autocast = torch.autocast(self.state.device.type, enabled=False)
+        # An ordinary loop's hook would check for overflow once more.
+        checked = setting(in_train_step, self.state.loss_scale is not None)
+        with autocast, checked, self._stored_by_rows():
+            self.optimizer.step()
+        vars(self.optimizer).pop("found_inf", None)  # `check_overflow` set it for this step
 
     @contextlib.contextmanager
     def _stored_by_rows(self) -> Iterator[None]:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from meshwright.capture.batches import checked_loss, default_loss
+from meshwright.capture.batches import default_loss, loss_and_metrics
 from meshwright.comm import world
 from meshwright.eager.agreement import generator_states
 from meshwright.errors import CaptureError, MeshwrightError
@@ -166,7 +166,7 @@ class _Case:
         with self._same_draws(), self._maskable_attention(), torch.enable_grad():
             before = generator_states(device)
             with torch.autocast(device.type, dtype) if dtype else contextlib.nullcontext():
-                loss = checked_loss(self.loss_fn(model, batch))
+                loss, _ = loss_and_metrics(self.loss_fn(model, batch))
             (loss * scale).backward()
             drew = not all(map(torch.equal, before, generator_states(device)))
         outcome = _Outcome(plain_copy(loss), drew=drew)

@@ -21,7 +21,7 @@ from meshwright.layout.layout import Layout
 from meshwright.layout.placement import REPLICATE, SUM, Partial, Split
 from meshwright.layout.reshard import Move, ReshardStep, plan_reshard
 from meshwright.layout.roles import AxisRole, role_of
-from meshwright.layout.storage import update_layout
+from meshwright.layout.storage import accumulation_layout, update_layout
 from meshwright.tensor.whole import warn_gathered
 
 
@@ -123,6 +123,9 @@ class _Partition:
                 target = weight.placed
                 if self.setup.shards_update:
                     target = update_layout(target, weight.dtype.itemsize)
+                if self.setup.accumulates:
+                    made = _whole_in_time(value.placed)
+                    target = accumulation_layout(made, target, self.setup.zero)
             elif sink is Sink.RESULT and value.shape:
                 target = _whole_in_time(value.placed.reduced())
             else:

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import accumulate
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from meshwright.capture.batches import batch_size, row_tensors
 from meshwright.capture.capture import Captured, Part, capture
@@ -42,6 +42,8 @@ class Capturer:
     state: Parallel
     optimizer: Any
     loss_fn: Any
+    seed: Tensor
+    """What BACKWARD multiplies the loss by."""
     unfused: set[Task] = field(default_factory=set)
     pads_attention: bool = False
     """Whether it has met the kernel that pads its operands, to sizes that are no polynomials."""
@@ -73,6 +75,7 @@ class Capturer:
             if not isinstance(parameter, ShardedTensor):
                 raise MeshwrightError(f"{name} is computed from other tensors: {RUN_EAGERLY}")
         is_unfused = request.task in self.unfused
+        scale = state.loss_scale.scale if state.loss_scale else None
         captured = capture(
             model,
             request.function,
@@ -81,8 +84,8 @@ class Capturer:
             purpose=purpose,
             roots=[self.loss_fn],
             parameters=parameters,
-            backward=request.trains,
-            scale=state.loss_scale.scale if state.loss_scale else None,
+            backward=request.task.trains,
+            scale=self.seed if request.task is Task.BACKWARD else scale,
             unfused=is_unfused or (self.pads_attention and "domain" in options),
             **options,
         )

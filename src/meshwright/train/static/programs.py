@@ -17,13 +17,14 @@ from meshwright.compiler.codegen.inductor import check_compiler
 from meshwright.compiler.driver import compile_step
 from meshwright.errors import MeshwrightError
 from meshwright.layout.storage import update_layout
-from meshwright.placement.arrange import shards_update, step_setup
+from meshwright.placement.arrange import step_setup
 from meshwright.placement.split import Splitter
 from meshwright.plan.parallelized import Parallel
 from meshwright.tensor.nested import tensors_of
 from meshwright.tensor.sharded import ShardedTensor, layout_of
 from meshwright.train.static.program import Program
 from meshwright.train.static.recording import Compiled, Recording
+from meshwright.train.static.request import Task
 from meshwright.train.update import Update
 
 CACHED_PROGRAMS = 128
@@ -36,8 +37,7 @@ class Programs:
         self.model, self.state, self.update, self.inductor = model, state, update, inductor
         self.cache: dict[Any, Compiled] = {}
         self._clock = itertools.count(1)
-        self.shards_update = shards_update(type(update.optimizer), state.device.type)
-        for name, weight in model.named_parameters() if self.shards_update else ():
+        for name, weight in model.named_parameters() if update.is_shared else ():
             stored = vars(weight)["_spec"].layout if getattr(weight, "_overlaps", False) else None
             if stored and update_layout(stored, weight.itemsize) is not stored:
                 raise MeshwrightError(
@@ -54,7 +54,7 @@ class Programs:
     def touch(self, compiled: Compiled) -> None:
         compiled.last_use = next(self._clock)
 
-    def key(self, recording: Recording, batch: Any, trains: bool) -> Any:
+    def key(self, recording: Recording, batch: Any, task: Task) -> Any:
         """All that a program depends on, but for the recording's numbers."""
         given = _given(recording, batch)
         objects = [
@@ -63,23 +63,23 @@ class Programs:
         ]
         weights = [id(tensor) for key, tensor in given.items() if key[0] is Source.PARAMETER]
         specs = [(key, t._spec) for key, t in given.items() if isinstance(t, ShardedTensor)]
-        return recording.outline.text, trains, recording.microbatches, *objects, *weights, *specs
+        return recording.outline.text, task, recording.microbatches, *objects, *weights, *specs
 
     def compile(
-        self, recording: Recording, batch: Any, trains: bool, lifted: frozenset[int] = frozenset()
+        self, recording: Recording, batch: Any, task: Task, lifted: frozenset[int] = frozenset()
     ) -> Compiled | None:
         """Give the recording its program. Returns the one that had to make room, if any."""
-        key, numbers, evicted = self.key(recording, batch, trains), recording.outline.numbers, None
+        key, numbers, evicted = self.key(recording, batch, task), recording.outline.numbers, None
         compiled = self.cache.get(key)
         if compiled is None:
-            program = self.build(recording, batch, trains, lifted)
+            program = self.build(recording, batch, task, lifted)
             if self.is_full():
                 evicted = self.cache.pop(min(self.cache, key=lambda k: self.cache[k].last_use))
             compiled = self.cache[key] = Compiled(program, numbers, lifted)
         pairs = enumerate(zip(numbers, compiled.numbers, strict=True))
         lifted |= compiled.lifted | {index for index, (a, b) in pairs if repr(a) != repr(b)}
         if lifted != compiled.lifted:
-            compiled.program, compiled.lifted = self.build(recording, batch, trains, lifted), lifted
+            compiled.program, compiled.lifted = self.build(recording, batch, task, lifted), lifted
         recording.compiled = compiled
         return evicted
 
@@ -88,14 +88,14 @@ class Programs:
         self,
         recording: Recording,
         batch: Any,
-        trains: bool,
+        task: Task,
         lifted: frozenset[int] = frozenset(),
         is_sample: bool = False,
     ) -> Program:
         """A sample is going to be resized, so it must not be tuned to its own sizes."""
         model, state, given = self.model, self.state, _given(recording, batch)
         graph = graph_of(recording.outline, state.device, lifted)
-        if trains and state.stages.points and not self.cache:  # later steps may skip a module
+        if task.trains and state.stages.points and not self.cache:  # later steps may skip a module
             Splitter(model, graph).running(state.stages.points)
         parameters = {
             name: given[Source.PARAMETER, name] for name in graph.sources(Source.PARAMETER)
@@ -108,13 +108,15 @@ class Programs:
                 for key, t in sharded.items()
             },
             microbatches=recording.microbatches,
-            shards_update=self.shards_update,
+            shards_update=self.update.is_shared,
+            accumulates=task is Task.BACKWARD,
             frozen_inputs=frozenset(key for key, t in sharded.items() if t._spec.operand.is_weight),
             is_unrolled=recording.is_in_parts,
             is_resized=is_sample,
             inductor=self.inductor and not is_sample,
         )
-        updates = [phase.__name__ for phase in self.update.phases()] if trains else []
+        phases = self.update.phases() if task is Task.TRAIN else []
+        updates = [phase.__name__ for phase in phases]
         return Program(compile_step(graph, setup), parameters, state, updates)
 
 

@@ -17,8 +17,14 @@ from meshwright.tensor.nested import leaves_of
 
 class Task(Enum):
     TRAIN = "step"
+    BACKWARD = "backward"
+    """Like TRAIN, but the loss has a weight, and the gradients wait for those of other batches."""
     EVALUATE = "evaluate"
     PREDICT = "predict"
+
+    @property
+    def trains(self) -> bool:
+        return self in (Task.TRAIN, Task.BACKWARD)
 
 
 @dataclass
@@ -37,7 +43,7 @@ class StepRequest:
         shapes = []
         for path, leaf in leaves_of(batch):
             if isinstance(leaf, Tensor):
-                if task is Task.TRAIN and leaf.requires_grad:
+                if task.trains and leaf.requires_grad:
                     raise CaptureError(
                         "the batch holds a tensor that requires grad, and a static step would give "
                         "it no gradient: detach it, or use TrainStep(static=False)"
@@ -53,10 +59,6 @@ class StepRequest:
                     "or use TrainStep(static=False)"
                 )
         return StepRequest(task, function, batch, tuple(kind), tuple(shapes))
-
-    @property
-    def trains(self) -> bool:
-        return self.task is Task.TRAIN
 
     @property
     def key(self) -> Any:

@@ -44,7 +44,7 @@ class Sampler:
         recording.effects.forget_run()
         if recording.effects.volatile:
             raise UnlikeError
-        program = self.programs.build(recording, blank, request.trains, is_sample=True)
+        program = self.programs.build(recording, blank, request.task, is_sample=True)
         if has_padded_attention(program.graph):  # the trace was made without it
             raise UnlikeError
         recording.compiled = Compiled(program)

@@ -45,7 +45,7 @@ class StaticSteps:
         self, model: nn.Module, state: Parallel, update: Update, loss_fn: Any, inductor: bool
     ) -> None:
         self.state, self.optimizer = state, update.optimizer
-        self.capturer = Capturer(model, state, update.optimizer, loss_fn)
+        self.capturer = Capturer(model, state, update.optimizer, loss_fn, update.seed)
         self.programs = Programs(model, state, update, inductor)
         self.recordings: dict[Any, list[Recording]] = {}
         self.resizings: deque[tuple[Any, Resizing]] = deque(maxlen=_RESIZED_STATES)
@@ -136,7 +136,7 @@ class StaticSteps:
         captured, recording = self.capturer.record(request, request.batch, Purpose.STEP, in_parts)
         call = StepCall(recording, request.batch, unfilled=[tensor for _, tensor in captured.kept])
         try:
-            key = self.programs.key(recording, call.batch, request.trains)
+            key = self.programs.key(recording, call.batch, request.task)
             is_new = key not in self.programs.cache
             if may_wait and is_new and not recording.effects.volatile and self._should_wait(key):
                 call.cancel()
@@ -157,7 +157,7 @@ class StaticSteps:
         return call
 
     def _compile(self, request: StepRequest, recording: Recording, *lifted: frozenset[int]) -> None:
-        evicted = self.programs.compile(recording, request.batch, request.trains, *lifted)
+        evicted = self.programs.compile(recording, request.batch, request.task, *lifted)
         self.programs.touch(recording.compiled)
         for key, known in list(self.recordings.items()) if evicted else ():
             known[:] = [each for each in known if each.compiled is not evicted]
