@@ -37,6 +37,7 @@ demo: $(BASE)
 bench: $(DEV)
 	$(RANKS) benchmarks/step_time.py $(BENCH)
 	$(RANKS) --no-shared-memory benchmarks/step_time.py $(BENCH)
+	$(RANKS) benchmarks/sft_trainer.py
 
 bench-memory: $(DEV)
 	$(BIN)/python benchmarks/memory.py $(BENCH)

@@ -1,6 +1,7 @@
 """Write a PyTorch model for one device, train it on any mesh, get the same numbers."""
 
 import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
     from meshwright.ddp.data_parallel import DataParallel as DataParallel
     from meshwright.eager.state import full_state_dict as full_state_dict
     from meshwright.errors import MeshwrightError as MeshwrightError
+    from meshwright.integrations.accelerator import Accelerator as Accelerator
+    from meshwright.integrations.trainer import trainer as trainer
     from meshwright.layout.mesh import Mesh as Mesh
     from meshwright.layout.placement import Partial as Partial
     from meshwright.layout.placement import Replicate as Replicate
@@ -52,9 +55,12 @@ _MODULES = {
     "ddp.data_parallel": "DataParallel",
     "train.loader.loader": "shard_loader",
     "verification.verify": "verify",
+    "integrations.trainer": "trainer",
+    "integrations.accelerator": "Accelerator",
 }
+_NEEDS = {"trainer": ["transformers", "accelerate"], "Accelerator": ["accelerate"]}
 _MODULE_OF = {name: module for module, names in _MODULES.items() for name in names.split()}
-__all__ = list(_MODULE_OF)
+__all__ = [name for name in _MODULE_OF if all(map(importlib.util.find_spec, _NEEDS.get(name, ())))]
 
 
 def __getattr__(name: str) -> Any:

@@ -36,6 +36,7 @@ from meshwright.plan.plan import Plan
 from meshwright.tensor import order, outside
 from meshwright.tensor.sharded import ShardedTensor
 from meshwright.train.static.consensus import first_ranks_graph
+from meshwright.train.stock_trainers import refuse_stock_trainers
 
 Model = TypeVar("Model", bound=nn.Module)
 Optimizer = TypeVar("Optimizer", bound=Optimizers)
@@ -110,6 +111,7 @@ def parallelize(
     for name, module in model.named_modules():
         state.hooks.install(name, module)
     install_stage_hooks(model, state)
+    refuse_stock_trainers(model)
     return model, optimizer
 
 

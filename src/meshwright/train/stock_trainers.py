@@ -1,0 +1,23 @@
+"""Refusing a stock Trainer or Accelerator, which would split each batch a second time."""
+
+from typing import NoReturn
+
+from torch import nn
+
+from meshwright.errors import MeshwrightError
+
+PREPARED = "_is_accelerate_prepared"
+"""The first thing that accelerate asks of a model that it is to train or evaluate."""
+
+
+class _Refusal:
+    def __bool__(self) -> NoReturn:
+        raise MeshwrightError(
+            "a stock Trainer or Accelerator cannot run a parallelized model. Hand the plain model "
+            "to mw.trainer(Trainer, mesh, plan)(...), which takes TRL's trainers and your own "
+            "subclasses too, or to mw.Accelerator(mesh, plan).prepare"
+        )
+
+
+def refuse_stock_trainers(model: nn.Module) -> None:
+    vars(model)[PREPARED] = _Refusal()

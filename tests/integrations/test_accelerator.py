@@ -1,0 +1,139 @@
+"""A hand-written accelerate loop on a mesh equals the same loop in one process."""
+
+import os
+
+import accelerate
+import pytest
+import torch
+from accelerate.state import AcceleratorState
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import meshwright as mw
+from oracle import TOLERANCE, short_id, whole, world_of
+from ranks import run_ranks
+
+
+def _setup(axes, plan=None, by_sampler=False, **options):
+    """A global batch has four rows. With no `axes`, the stock class."""
+    AcceleratorState._reset_state(reset_partial_state=True)
+    options["gradient_accumulation_steps"] = 2
+    if axes is None:
+        accelerator = accelerate.Accelerator(cpu=True, **options)
+    else:
+        accelerator = mw.Accelerator(mw.Mesh(**axes) if axes else None, plan, **options)
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(3, 9), nn.Tanh(), nn.Linear(9, 9), nn.Linear(9, 2))
+    data = TensorDataset(torch.randn(19, 3), torch.randint(2, (19,)))
+    rows = 4 // (axes or {}).get("dp", 1)
+    batches = [list(range(19))[start : start + rows] for start in range(0, 19, rows)]
+    order = {"batch_sampler": batches} if by_sampler else {"batch_size": rows, "shuffle": True}
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.5)
+    torch.manual_seed(int(os.environ.get("RANK", 0)))  # the first rank's order must win
+    prepared = accelerator.prepare(model, optimizer, DataLoader(data, **order))
+    scheduler = accelerator.prepare(torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.8))
+    return accelerator, *prepared, scheduler
+
+
+def _epoch(accelerator, model, optimizer, loader, scheduler):
+    seen = []
+    for x, y in loader:
+        with accelerator.accumulate(model):
+            logits = model(x)
+            accelerator.backward(loss := nn.functional.cross_entropy(logits, y))
+            if accelerator.sync_gradients:
+                seen.append(accelerator.clip_grad_norm_(model.parameters(), 0.2))
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
+        gathered = accelerator.gather_for_metrics((logits.detach(), y))
+        assert all(type(tensor) is torch.Tensor for tensor in gathered)
+        seen += [*gathered, accelerator.gather_for_metrics(y.tolist())]
+        seen += [accelerator.reduce(loss.detach(), "sum"), scheduler.get_last_lr()]
+    return whole([seen, dict(accelerator.get_state_dict(model))])
+
+
+def _loop(*setting, **options):
+    return _epoch(*_setup(*setting, **options))
+
+
+@pytest.mark.parametrize(
+    ("axes", "plan", "by_sampler"),
+    [
+        ({"dp": 2}, mw.Plan(), True),
+        ({"dp": 2}, mw.Plan(zero=3), False),
+        ({"tp": 2}, None, False),
+        ({"pp": 2}, None, False),
+    ],
+    ids=short_id,
+)
+def test_the_loop_equals_one_process(axes, plan, by_sampler):
+    expected = _loop(None, None, by_sampler)
+    for actual in run_ranks(world_of(axes), _loop, axes, plan, by_sampler):
+        torch.testing.assert_close(actual, expected, **TOLERANCE)
+
+
+def test_mixed_precision_is_accelerates():
+    expected, rounding = _loop(None, mixed_precision="bf16"), torch.finfo(torch.bfloat16).eps
+    for actual in run_ranks(2, _loop, {"dp": 2}, mixed_precision="bf16"):
+        torch.testing.assert_close(actual, expected, rtol=rounding, atol=rounding)
+
+
+def _overflowing():
+    accelerator, model, optimizer, loader, scheduler = _setup({"dp": 2}, mw.Plan(precision="fp16"))
+    skipped = []
+    for factor, (x, _) in zip([1e9, 1e-2], loader):
+        before = mw.full_state_dict(model)["0.weight"]
+        accelerator.backward(model(x).sum() * factor)
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+        is_same = before.equal(mw.full_state_dict(model)["0.weight"])
+        skipped.append((optimizer.step_was_skipped, is_same, *scheduler.get_last_lr()))
+    return skipped
+
+
+def test_an_fp16_overflow_skips_the_optimizer_and_the_scheduler():
+    assert run_ranks(2, _overflowing) == [[(True, True, 0.5), (False, False, 0.4)]] * 2
+
+
+def _resumed(folder):
+    first = _setup({"dp": 2}, mw.Plan(zero=3))
+    _epoch(*first)
+    first[0].save_state(folder)
+    unbroken = _epoch(*first)
+    second = _setup({"tp": 2})
+    second[0].load_state(folder)
+    return _epoch(*second), unbroken
+
+
+def test_saved_state_loads_on_another_mesh(tmp_path):
+    for resumed, unbroken in run_ranks(2, _resumed, tmp_path):
+        torch.testing.assert_close(resumed, unbroken, **TOLERANCE)
+
+
+def _ranks():
+    accelerator, *_ = _setup({"dp": 2})
+    before = accelerator.check_trigger()
+    if not accelerator.is_main_process:
+        accelerator.set_trigger()
+    return accelerator.is_main_process, before, accelerator.check_trigger()
+
+
+def test_one_rank_is_the_main_one_and_any_may_pull_the_trigger():
+    assert run_ranks(2, _ranks) == [(True, False, True), (False, False, True)]
+
+
+def _planned():
+    accelerator, _, _, loader, _ = _setup({})
+    assert loader.total_batch_size == 4 * accelerator.spreader.mesh.axes.get("dp", 1)
+    with pytest.raises(mw.MeshwrightError, match="the model and the loader in one call"):
+        mw.Accelerator().prepare(DataLoader(range(4)))
+    with pytest.raises(mw.MeshwrightError, match="prepare the loader with the model"):
+        mw.Accelerator(mw.Mesh(tp=2)).prepare(nn.Linear(3, 3))
+    with pytest.raises(mw.MeshwrightError, match=r"mw.Accelerator\(mesh, plan\)"):
+        accelerate.Accelerator().prepare(accelerator._models[0])
+
+
+def test_the_planner_needs_the_model_before_a_loader():
+    run_ranks(2, _planned)

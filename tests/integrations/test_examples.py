@@ -1,0 +1,74 @@
+"""The scripts in examples/ learn, and leave what they say they do."""
+
+import runpy
+import sys
+from pathlib import Path
+from unittest import mock
+
+import peft
+import pytest
+import torch
+import transformers
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from trainer_support import saved_model
+
+import meshwright as mw
+from oracle import TOLERANCE, whole
+from ranks import run_ranks
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def _run(name, *arguments):
+    with mock.patch.object(sys, "argv", [name, *map(str, arguments)]):
+        return runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+
+
+def _losses(name, *arguments):
+    history = _run(name, *arguments)["trainer"].state.log_history
+    return [entry["loss"] for entry in history if "loss" in entry]
+
+
+def test_sft(tmp_path):
+    for losses in run_ranks(2, _losses, "sft.py", saved_model(tmp_path), tmp_path, timeout=400):
+        assert losses[-1] < losses[0]
+    transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+def test_dpo(tmp_path):
+    for losses in run_ranks(2, _losses, "dpo.py", saved_model(tmp_path), tmp_path, timeout=400):
+        assert losses[-1] < losses[0]
+    peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path)
+
+
+def _accuracy(folder):
+    return _run("plain_loop.py", folder)["step"].metrics["accuracy"]
+
+
+def test_plain_loop(tmp_path):
+    assert min(run_ranks(2, _accuracy, tmp_path, timeout=400)) > 0.5
+    assert (tmp_path / "manifest.json").exists()
+
+
+def _fit(*arguments):
+    fit = runpy.run_path(str(EXAMPLES / "lightning_recipe.py"))["fit"]
+    return whole(dict(fit(*arguments).state_dict()))
+
+
+def _resumed(folder):
+    steps = []
+    with register_optimizer_step_post_hook(lambda *_: steps.append(None)):
+        return _fit(folder, 3, mw.Mesh(tp=2)), len(steps)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_lightning_resumes_on_another_mesh(tmp_path):
+    expected, folder = _fit(tmp_path / "plain", 3), tmp_path / "mesh"
+    run_ranks(2, _fit, folder, 2, mw.Mesh(dp=2), mw.Plan(zero=3), timeout=400)
+    assert sorted(path.name for path in folder.glob("*.ckpt")) == [
+        "epoch=1-step=6.ckpt",
+        "last.ckpt",
+    ]
+    for actual, steps in run_ranks(2, _resumed, folder, timeout=400):
+        torch.testing.assert_close(actual, expected, **TOLERANCE)
+        assert steps == 3

@@ -1,0 +1,169 @@
+"""TRL's trainers on a mesh equal the stock classes in one process."""
+
+from functools import partial
+
+import peft
+import pytest
+import torch
+import transformers
+import trl
+from trainer_support import check, outcome, saved_model, texts
+
+import meshwright as mw
+import zoo
+from meshwright.integrations.head import divide_head
+from oracle import TOLERANCE, held_share, short_id, whole
+from ranks import run_ranks
+
+slow = pytest.mark.slow
+LORA = {"r": 3, "target_modules": "all-linear", "init_lora_weights": False}
+
+
+def _sft(run, lora=False):
+    """The model starts from its name, and so from the meta device."""
+    args = run.args(
+        trl.SFTConfig,
+        gradient_accumulation_steps=2,
+        eval_strategy="epoch",
+        max_length=16,
+        pad_to_multiple_of=16,
+    )
+    trainer = run.trainer(trl.SFTTrainer)(
+        model=str(run.folder / "base"),
+        args=args,
+        train_dataset=texts(20, "prompt", "completion"),
+        eval_dataset=texts(5, "prompt", "completion", seed=1),
+        peft_config=peft.LoraConfig(**LORA) if lora else None,
+    )
+    assert trainer.model.get_input_embeddings().weight.is_meta == (run.axes is not None)
+    trainer.train()
+    trainer.save_model()
+    return outcome(trainer)
+
+
+@pytest.mark.parametrize(
+    ("axes", "plan", "options"),
+    [
+        ({"dp": 2}, mw.Plan(zero=3), {"packing": True}),
+        ({"pp": 2}, mw.Plan(microbatches=2), {"loss_type": "dft", "gradient_checkpointing": False}),
+        pytest.param({"tp": 2}, None, {"pad_to_multiple_of": None}, marks=slow),
+        pytest.param({"dp": 2}, None, {"gradient_accumulation_steps": 1}, marks=slow),
+        pytest.param({"dp": 2}, None, {"padding_free": True, "max_length": None}, marks=slow),
+        pytest.param({"cp": 2}, mw.Plan(zero=1), {"packing": True}, marks=slow),
+        pytest.param({"dp": 2, "pp": 2}, mw.Plan(zero=1, microbatches=2), {}, marks=slow),
+    ],
+    ids=short_id,
+)
+def test_sft_takes_the_static_step(axes, plan, options, tmp_path):
+    saved_model(tmp_path)
+    expected = check(_sft, tmp_path, axes, plan, **options)
+    assert {"entropy", "num_tokens", "mean_token_accuracy"} < expected["history"][0].keys()
+
+
+def test_sft_with_lora_saves_an_adapter(tmp_path):
+    base = saved_model(tmp_path)
+    expected = check(partial(_sft, lora=True), tmp_path, {"tp": 2})
+    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    opened = peft.PeftModel.from_pretrained(model, tmp_path / "mesh")
+    torch.testing.assert_close(dict(opened.state_dict()), expected["weights"], **TOLERANCE)
+
+
+def _losses(run):
+    result = _sft(run)
+    norms = [entry["grad_norm"] for entry in result["history"] if "grad_norm" in entry]
+    return [entry["loss"] for entry in result["history"] if "loss" in entry], norms
+
+
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=slow)])
+def test_sft_in_bf16(dtype, tmp_path):
+    saved_model(tmp_path)
+    rounding = {"rtol": torch.finfo(torch.bfloat16).eps, "atol": 0}
+    options = {"bf16": True, "model_init_kwargs": {"dtype": dtype}}
+    check(_losses, tmp_path, {"dp": 2}, mw.Plan(zero=3), tolerance=rounding, **options)
+
+
+@slow
+def test_sft_adds_a_mixtures_balancing_loss(tmp_path):
+    saved_model(tmp_path, "mixtral", router_aux_loss_coef=0.5)
+    assert "aux_loss" in check(_sft, tmp_path, {"dp": 2})["history"][0]
+
+
+def _dpo(run, lora=False):
+    trainer = run.trainer(trl.DPOTrainer)(
+        str(run.folder / "base"),
+        args=run.args(trl.DPOConfig, eval_strategy="epoch", pad_to_multiple_of=None, beta=1.0),
+        train_dataset=texts(9, "prompt", "chosen", "rejected"),
+        eval_dataset=texts(3, "prompt", "chosen", "rejected", seed=1),
+        peft_config=peft.LoraConfig(**LORA) if lora else None,
+    )
+    trainer.train()
+    if run.plan and trainer.ref_model is not None:
+        assert held_share(trainer.ref_model) < 0.7
+    result = outcome(trainer)
+    if not lora:  # at first the two models are one, and rounding decides which answer wins
+        del result["history"][0]["rewards/accuracies"]
+    return result
+
+
+@pytest.mark.parametrize(
+    ("axes", "plan", "lora", "options"),
+    [
+        ({"dp": 2}, mw.Plan(zero=3), False, {}),
+        pytest.param({"tp": 2}, None, True, {"use_weighting": True}, marks=slow),
+        pytest.param({"pp": 2}, mw.Plan(microbatches=2), False, {}, marks=slow),
+        pytest.param({"dp": 2}, None, False, {"precompute_ref_log_probs": True}, marks=slow),
+    ],
+    ids=short_id,
+)
+def test_dpo_runs_eagerly_and_says_so_once(axes, plan, lora, options, tmp_path):
+    saved_model(tmp_path)
+    check(partial(_dpo, lora=lora), tmp_path, axes, plan, eager=True, **options)
+
+
+def _reward(completion_ids, **_):
+    return [float(sum(ids) % 7) for ids in completion_ids]
+
+
+def _grpo(run):
+    args = run.args(
+        trl.GRPOConfig,
+        num_generations=2,
+        max_completion_length=3,
+        gradient_accumulation_steps=2,
+        beta=0.1,
+        scale_rewards="batch",
+        top_k=3,
+    )
+    model = str(run.folder / "base")
+    trainer = run.trainer(trl.GRPOTrainer)(model, _reward, args, train_dataset=texts(8, "prompt"))
+    trainer.train()
+    return outcome(trainer)
+
+
+@pytest.mark.parametrize("axes", [{"dp": 2}, pytest.param({"tp": 2}, marks=slow)], ids=short_id)
+def test_grpo_samples_and_learns_as_one_process(axes, tmp_path):
+    saved_model(tmp_path)
+    check(_grpo, tmp_path, axes, eager=True)
+
+
+OUTPUTS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
+
+
+def _head(axes):
+    model = zoo.build("gemma2", final_logit_softcapping=0.7)
+    trl.trainer.utils.add_fused_lm_head(model, temperature=0.8, outputs=OUTPUTS)
+    batch = zoo.batch("gemma2")
+    batch["labels"][:, 1] = model(batch["input_ids"]).logits[:, 0].argmax(-1)
+    if axes:
+        divide_head(model)
+        mw.parallelize(model, None, mw.Mesh(**axes), example=batch)
+    output = model(**batch, fused_lm_head=True)
+    (output.loss + output.entropy.mean()).backward()
+    assert not axes or len(output.log_probs.local()) < 5
+    return whole([[output[name] for name in OUTPUTS], model.lm_head.weight.grad])
+
+
+def test_the_divided_head_equals_trls():
+    expected = _head(None)
+    for actual in run_ranks(2, _head, {"dp": 2}):
+        torch.testing.assert_close(actual, expected, **TOLERANCE)
