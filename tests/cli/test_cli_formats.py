@@ -152,6 +152,7 @@ BAD = [
     ("a.csv", table(("question", "answer")), "no header with .*--text-field.*question,answer"),
     ("a.csv", "prompt,completion,prompt\na,b,c", "row 2 has two columns named 'prompt'"),
     ("a.csv", table(["messages"], [[CHATS[1]]]), "row 2: the conversation is not JSON"),
+    ("a.jsonl", json.dumps({"messages": CHATS[1] * 2049}), "line 1 has more than .* 4,096"),
     ("a.xlsx", b"PK", "save its sheet as CSV"),
     ("a.parquet", PARQUET[:-20], "cannot read .*a.parquet"),
     ("a.parquet", pd.DataFrame({"prompt": "a", "completion": ["b", None]}).to_parquet(), "row 2"),

@@ -181,6 +181,9 @@ def narrow_frozen_matrices(model: Any, precision: str | None) -> None:
     if dtype := {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision or ""):
         tables = {m.weight for m in model.modules() if isinstance(m, torch.nn.Embedding)}
         for module in model.modules():
+            # peft would widen each adapter's input, for autocast to narrow a copy of it again.
+            if hasattr(module, "cast_input_dtype_enabled"):
+                module.cast_input_dtype_enabled = False
             # Stacked experts are plain parameters.
             least_dims = 2 if isinstance(module, torch.nn.Linear | Conv1D) else 3
             for weight in module.parameters(recurse=False):

@@ -38,6 +38,10 @@ def conversation(where: str, parts: list[Any], system: Any, tools: Any) -> Conve
                 f"{where}: the {name} must be a string or a list of messages, not {shown(part)}"
             )
         for given in [{"role": role, "content": part}] if isinstance(part, str) else part:
+            if len(messages) == limits.MESSAGES:
+                raise MeshwrightError(
+                    f"{where} has more than the limit of {len(messages):,} messages"
+                )
             message = _message(given, f"{where}, message {len(messages) + 1}")
             says_something = message["content"].strip() or message.get("tool_calls")
             # OpenAI's files leave a reply out with a weight of 0.
