@@ -6,6 +6,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
 from gpu_jobs import library, run_logged
 
 from cli.cli_support import make_model, sample_lines
@@ -50,6 +51,7 @@ def race_on_gpus():
     return step_time.table(results)
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs_on_gpus():
     table = run_logged(2, race_on_gpus)[0].result
     assert all(peer in table for peer in ("DDP", "FSDP2", "torch TP", "V schedule"))

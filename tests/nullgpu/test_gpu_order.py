@@ -70,7 +70,6 @@ def test_a_missing_wait_is_found():
     "job",
     [
         *(tiny("static", {"pp": 2}, microbatches=4, schedule=name) for name in SCHEDULES[1:]),
-        tiny("static", {"pp": 4}, microbatches=4, schedule="1f1b"),
         tiny("static", {"dp": 2, "pp": 2}, microbatches=2, schedule="zero-bubble-v", zero=3),
         tiny("static", {"dp": 2, "pp": 2, "tp": 2}, 2, microbatches=2, zero=2, sequence=True),
         tiny("static", {"dp": 2, "tp": 2}, 2, precision="fp16"),

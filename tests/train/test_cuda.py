@@ -85,7 +85,7 @@ def test_a_gpu_draws_the_masks_of_a_cpu():
 
 def warm_step_without_waiting():
     model = zoo.build("llama")
-    batch = {name: tensor.cuda() for name, tensor in zoo.batch("llama").items()}
+    batch = {name: tensor.cuda() for name, tensor in zoo.batch("llama", padded=False).items()}
     mw.parallelize(model, optimizer := sgd(model), mw.Mesh(dp=1, device="cuda"))
     step = mw.TrainStep(model, optimizer, clip_norm=1.0)
     first = step(batch)
