@@ -52,6 +52,12 @@ def with_a_hook(model, batch):
     return F.cross_entropy(logits, batch[1])
 
 
+def with_a_rounded_gradient(model, batch):
+    if (logits := model(batch[0])).requires_grad:
+        logits.register_hook(lambda grad: grad.to(torch.float8_e5m2).float())
+    return F.cross_entropy(logits, batch[1])
+
+
 def smoothed(model, batch):
     return F.cross_entropy(model(batch[0]), batch[1], label_smoothing=0.1)
 
@@ -67,6 +73,7 @@ def is_chunked(step):
         (partial(network, bias=True), weighted_sum, 0.5, True),
         (partial(network, frozen=True), mean, 0.5, True),
         (network, weighted_sum, 1, True),
+        (network, with_a_rounded_gradient, 0.1, False),
         *((network, each, 0.1, False) for each in (squared, with_z_loss, with_a_hook, smoothed)),
     ],
 )

@@ -77,8 +77,35 @@ def one_head_sees_all(q, k, ids):
     return torch.stack([*[causal(q, k, ids)] * 3, q + k >= 0])[None]
 
 
+def some_heads_are_blind(q, k, ids):
+    """The narrow windows of padding's queries hold only padding."""
+    widths = torch.tensor([3, 1000, 5, 1000])[None, :, None, None]
+    return torch.where(padded(q, k, ids) & (q - k < widths), 0.0, LEAST)
+
+
+def unsigned(q, k, ids):
+    return (k > q).to(torch.uint8).abs() < 1
+
+
+def assigned(q, k, ids):
+    mask = torch.zeros(len(q), len(q))
+    mask[(k > q) | (k < q - 99)] = -torch.inf
+    return mask
+
+
+def filled(q, k, ids):
+    hidden = torch.empty(len(q), len(q)).fill_(-torch.inf)
+    return hidden.tril(-99) + torch.empty_like(hidden).fill_(torch.tensor(LEAST)).triu_(1)
+
+
+def copied(q, k, ids):
+    return torch.empty(len(q), len(q)).copy_(band(q, k, ids)).log()
+
+
 SKIPPING = [causal, window, documents, padded, padded_on_the_left, prefix, band, triangle, alibi]
+SKIPPING += [assigned, filled, copied]
 OTHERS = [only_keys, finite_and_blind, stripes, dense, one_head_sees_all]
+OTHERS += [some_heads_are_blind, unsigned]
 
 
 class Attends(nn.Module):
@@ -150,11 +177,26 @@ def test_a_scale_that_is_not_positive_keeps_its_mask(scale):
     check_alone(partial(Attends, causal, scale), [batch(7)])
 
 
+def test_attention_whose_saved_tensors_are_packed():
+    def packing(model, batch):
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.double, torch.Tensor.float):
+            return loss(model, batch)
+
+    build, batches = partial(Attends, documents), [batch(50)]
+    actual, _ = parallel_run(build(), batches, {"dp": 1}, loss_fn=packing)
+    assert_same(actual, plain_run(build(), batches, loss_fn=packing))
+
+
 def narrow_window(q, k, ids):
     return causal(q, k, ids) & (k > q - 12)
 
 
-@pytest.mark.parametrize("mask", [narrow_window, documents])
+def causal_while_short(q, k, ids):
+    hidden = torch.full((q.shape[0], q.shape[0]), -torch.inf)
+    return hidden.triu(1) + hidden.tril(-25)
+
+
+@pytest.mark.parametrize("mask", [narrow_window, causal_while_short, documents])
 def test_resized_programs_keep_the_recipe(mask):
     batches = [batch(length) for length in (4, 6, 5, 7, 8, 30, 13, 12, 200)]
     text = str(check_alone(partial(Attends, mask), batches).program)

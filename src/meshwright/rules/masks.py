@@ -101,7 +101,7 @@ def _step_bounds(op: Any, args: Any, kwargs: dict[str, Any]) -> Interval | None:
         a, b = (arg if isinstance(arg, Interval) else Interval(arg, arg) for arg in args)
         always, ever = (a.low == b.high) & (a.high == b.low), (a.low <= b.high) & (a.high >= b.low)
         return Interval(always, ever) if name == "eq" else Interval(~ever, ~always)
-    if name == "abs":
+    if name == "abs" and operands[0].low.dtype.is_signed:
         ((low, high),) = operands
         return Interval(torch.maximum(low, -high).clamp(min=0), torch.maximum(-low, high))
     is_scaling = name in ("div", "floor_divide") and not isinstance(args[1], Interval)
@@ -133,25 +133,27 @@ def find_spans(given: Sequence[Tensor], recipe: str) -> Tensor:
     dtype = evaluate(recipe, [leaf[:1, :1, :1, :1] for leaf in given]).dtype
     least, unknown = torch.finfo(dtype).min, Interval(torch.tensor(-1.0), torch.tensor(1.0))
     known = _bounds(recipe, [_leaf_bounds(leaf, tiles) for leaf in given]) or unknown
-    low, high = known.low.expand(grid).amin(1), known.high.expand(grid).amax(1)
+    highs = known.high.expand(grid)
+    low, high = known.low.expand(grid).amin(1), highs.amax(1)
     is_open, is_hidden = (low == 0) & (high == 0), high <= least
     starts, ends = tiles[1][:, 0], tiles[1][:, -1] + 1
-    first, last, clear, peak = (
+    first, last, clear = (
         each.flatten()[:, None].repeat(1, _TILE)
         for each in (
             torch.where(is_open, starts, keys).amin(2),
             torch.where(is_open, ends, 0).amax(2),
             (is_open * (ends - starts)).sum(2),
-            torch.where(is_hidden, high, -torch.inf).amax(2).to(dtype),
         )
     )
+    peaks = torch.where((is_open | is_hidden)[:, None], highs, -torch.inf).amax(3).to(dtype)
+    peaks = peaks.mT.reshape(-1, heads, 1).repeat(1, 1, _TILE)
     counting = torch.arange(1, _TILE + 1, dtype=torch.int16, device="cpu")
     for chunk in (~(is_open | is_hidden)).nonzero().split(max(1, _TILES_AT_ONCE // heads)):
         row, down, across = chunk.unbind(1)
         mask = evaluate(
             recipe, [_cut(each, row, tiles[0][down], tiles[1][across]) for each in given]
         )
-        mask = mask.expand(len(chunk), -1, _TILE, _TILE)
+        mask = mask.expand(len(chunk), heads, _TILE, _TILE)
         at, start = (row * grid[2] + down)[:, None].expand(-1, _TILE), starts[across, None]
         is_real = counting <= (ends - starts)[across, None, None]
         seen = ~(mask <= least).all(1) & is_real
@@ -159,10 +161,10 @@ def find_spans(given: Sequence[Tensor], recipe: str) -> Tensor:
         first.scatter_reduce_(0, at, torch.where(after > 0, start + before, keys), "amin")
         last.scatter_reduce_(0, at, torch.where(after > 0, start + after, 0), "amax")
         clear.scatter_add_(0, at, ((mask == 0).all(1) & is_real).sum(2))
-        peak.scatter_reduce_(0, at, mask.amax((1, 3)), "amax")
-    # A query whose keys are all hidden by a finite number attends to them all.
-    is_blind = last == 0
-    first, last = first * ~is_blind, torch.where(is_blind & (peak > -torch.inf), keys, last)
+        peaks.scatter_reduce_(0, at[:, None].expand(-1, heads, -1), mask.amax(3), "amax")
+    # In a head where a finite number hides all of a query's keys, it attends to them all.
+    sees_all = ((peaks <= least) & (peaks > -torch.inf)).any(1)
+    first, last = first * ((last > 0) & ~sees_all), torch.where(sees_all, keys, last)
     return torch.stack([first, last, clear == last - first], 2).view(rows, -1, 3)[:, :queries]
 
 

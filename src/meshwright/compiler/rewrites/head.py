@@ -109,6 +109,8 @@ class _Head:
         self.inside |= {first, second}
         grad = second.made[0]
         while len(users := self.users.get(grad, [])) == 1 and _only_reshapes(users[0]):
+            if users[0].made[0].dtype not in (scores.dtype, hidden.dtype):
+                break
             self.inside.add(users[0])
             grad = users[0].made[0]
         if (grad.shape, grad.dtype) != (scores.shape, hidden.dtype):

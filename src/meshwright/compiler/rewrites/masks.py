@@ -28,7 +28,8 @@ aten = torch.ops.aten
 _CPU = torch.device("cpu")
 _LARGEST_CONSTANT = 1 << 25
 _PLACING = ("device", "layout", "memory_format", "pin_memory", "non_blocking")
-_FILLS = {"ones": 1, "zeros": 0, "full": None}
+_FILLS = {"ones": 1, "zeros": 0, "full": None, "fill": None, "copy": None}
+"""The ops that ignore what a tensor held; None where an argument says what it holds next."""
 Axes = tuple[int | None, ...]
 """For each dim of a value, which of [batch, head, query, key] it is; None if its size is 1."""
 
@@ -42,14 +43,20 @@ class _Mask:
 
 
 def rewrite_masks(graph: Graph, setup: Setup) -> None:
-    constants = set() if setup.is_resized else _constants(graph)
+    constants = None if setup.is_resized else _constants(graph)
     has_sequence_axis = setup.mesh.ways(AxisRole.SEQUENCE) > 1
-    backwards = _backwards(graph)
+    backwards, users, outputs = _backwards(graph), graph.users(), set(graph.outputs.values())
     masks: dict[Any, _Mask | None] = {}
     nodes: list[Node] = []
     for node in graph.nodes:
         named = bind(node.op, node.args, node.kwargs) if node.name in KERNELS else {}
-        if named and _can_tile(named, later := backwards.get(node, [])):
+        later = backwards.get(node, [])
+        # The kernel's other results go, so only its own backward may read them.
+        if (
+            named
+            and _can_tile(named, later)
+            and not any(v in outputs or set(users.get(v, ())) - set(later) for v in node.made[1:])
+        ):
             given = named.get("attn_mask") or named.get("attn_bias")
             key = given, named["query"].shape[2], named["key"].shape[2]
             if given and key not in masks:
@@ -134,16 +141,17 @@ class _Reader:
             for axis, size in ((2, queries), (3, keys))
         )
 
-    def read(self, mask: Value, constants: set[Value]) -> _Mask | None:
+    def read(self, mask: Value, constants: set[Value] | None) -> _Mask | None:
         last = self._visit(mask, _aligned(mask.shape, (0, 1, 2, 3)))
         self._step(aten._to_copy.default, last, dtype=mask.dtype)
         # Until all leaves were known, steps were numbered from -1 down.
         place = lambda term: Term(len(self.leaves) + ~term.number) if term.number < 0 else term
         recipe = write_recipe([(op, *map_leaves(Term, place, a, k)) for op, a, k in self.steps])
-        for node in self.nodes[self.start :]:
-            constants.update(node.made if constants.issuperset(node.operands) else ())
-        if constants and constants.issuperset(self.leaves) and self._is_causal(recipe):
-            return _Mask([], "", None)
+        if constants is not None:
+            for node in self.nodes[self.start :]:
+                constants.update(node.made if constants.issuperset(node.operands) else ())
+            if constants.issuperset(self.leaves) and self._is_causal(recipe):
+                return _Mask([], "", None)
         if self.device != _CPU and any(min(leaf.shape[2:]) > 1 for leaf in self.leaves):
             return None  # it would have to travel to the host
         shape = max(leaf.shape[0] for leaf in self.leaves), self.sizes[0], 3
@@ -168,9 +176,15 @@ class _Reader:
     def _take_apart(self, node: Node, axes: Axes) -> Term | None:
         result, kind = node.made[0], node.name.removeprefix("new_").removesuffix("_like")
         operand = lambda value: self._visit(value, _aligned(value.shape, axes))
+        is_here = all(value.device == result.device for value in node.operands)
         if kind in _FILLS:
-            fill = bind(node.op, node.args, node.kwargs).get("fill_value", _FILLS[kind])
-            return operand(self._new(aten.full.default, [], fill, shape=(), dtype=result.dtype))
+            named = bind(node.op, node.args, node.kwargs)
+            fill = named.get("fill_value", named.get("value", named.get("src", _FILLS[kind])))
+            if not isinstance(fill, Value):
+                fill = self._new(aten.full.default, [], fill, shape=(), dtype=result.dtype)
+            elif not is_here:
+                return None
+            return self._step(aten._to_copy.default, operand(fill), dtype=result.dtype)
         if len(node.results) > 1 or not node.operands or node.draws:
             return None
         source = node.operands[0]
@@ -186,10 +200,13 @@ class _Reader:
             beyond = aten.gt.Scalar if node.name == "tril" else aten.lt.Scalar
             outside = self._step(beyond, distance, (*node.args[1:], 0)[0])
             return self._step(aten.masked_fill.Scalar, operand(source), outside, 0)
+        if node.op is aten.masked_fill.Tensor and is_here:  # it takes no value of four dims
+            _, where, fill = node.operands
+            filling = self._step(aten._to_copy.default, operand(fill), dtype=result.dtype)
+            return self._step(aten.where.self, operand(where), filling, operand(source))
         # A leaf has four dims, and so would count for more in type promotion than a scalar did.
         dtypes = {v.dtype for v in node.operands if v.dtype != torch.bool}
         is_plain = len(dtypes) <= 1 or all(v.shape for v in node.operands)
-        is_here = all(value.device == result.device for value in node.operands)
         if rule_for(node.op) is not pointwise or not (is_plain and is_here):
             return None
         kept = {key: arg for key, arg in node.kwargs.items() if key not in _PLACING}
