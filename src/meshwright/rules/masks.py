@@ -131,7 +131,7 @@ def find_spans(given: Sequence[Tensor], recipe: str) -> Tensor:
     tiles = [_tiled(queries), _tiled(keys)]
     grid = (rows, heads, len(tiles[0]), len(tiles[1]))
     dtype = evaluate(recipe, [leaf[:1, :1, :1, :1] for leaf in given]).dtype
-    least, unknown = torch.finfo(dtype).min, Interval(torch.tensor(-1.0), torch.tensor(1.0))
+    least, unknown = torch.finfo(dtype).min, Interval(*torch.tensor([-1.0, 1.0], device="cpu"))
     known = _bounds(recipe, [_leaf_bounds(leaf, tiles) for leaf in given]) or unknown
     highs = known.high.expand(grid)
     low, high = known.low.expand(grid).amin(1), highs.amax(1)

@@ -164,7 +164,8 @@ class _Reader:
         if queries != keys:
             return False
         first, last, is_clear = find_spans(_evaluated(self.nodes, self.leaves), recipe).unbind(2)
-        return bool(((first == 0) & (last == torch.arange(keys) + 1) & (is_clear > 0)).all())
+        ends = torch.arange(1, keys + 1, device=_CPU)
+        return bool(((first == 0) & (last == ends) & (is_clear > 0)).all())
 
     def _visit(self, value: Value, axes: Axes) -> Term:
         if (value, axes) not in self.known:
