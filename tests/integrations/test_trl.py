@@ -62,10 +62,36 @@ def test_sft_takes_the_static_step(axes, plan, options, tmp_path):
 
 def test_sft_with_lora_saves_an_adapter(tmp_path):
     base = saved_model(tmp_path)
-    expected = check(partial(_sft, lora=True), tmp_path, {"tp": 2})
+    expected = check(partial(_sft, lora=True), tmp_path, {"tp": 2}, save_strategy="epoch")
+    size = lambda folder: sum(path.stat().st_size for path in folder.glob("model*.safetensors"))
+    assert 0 < size(tmp_path / "mesh/checkpoint-3/meshwright") < size(tmp_path / "base") / 2
     model = transformers.AutoModelForCausalLM.from_pretrained(base)
     opened = peft.PeftModel.from_pretrained(model, tmp_path / "mesh")
     torch.testing.assert_close(dict(opened.state_dict()), expected["weights"], **TOLERANCE)
+
+
+def _one_after_another(run):
+    """DPO goes on with the model that SFT has parallelized, and resumes from its own checkpoint."""
+    sft = run.trainer(trl.SFTTrainer)(
+        str(run.folder / "base"),
+        run.args(trl.SFTConfig, pad_to_multiple_of=16),
+        train_dataset=texts(4, "text"),
+        peft_config=peft.LoraConfig(**LORA),
+    )
+    sft.train()
+    args = run.args(trl.DPOConfig, pad_to_multiple_of=16, save_strategy="steps", save_steps=1)
+    pairs = texts(8, "prompt", "chosen", "rejected")
+    dpo = run.trainer(trl.DPOTrainer)(sft.model, args=args, train_dataset=pairs)
+    dpo.train()
+    unbroken = outcome(dpo)["weights"]
+    dpo.train(f"{args.output_dir}/checkpoint-1")
+    return unbroken, outcome(dpo)["weights"]
+
+
+@slow
+def test_one_trainer_hands_its_model_to_the_next(tmp_path):
+    saved_model(tmp_path)
+    check(_one_after_another, tmp_path, {"dp": 2}, mw.Plan(zero=3), eager=2)
 
 
 def _losses(run):

@@ -60,11 +60,13 @@ def restore_values(made: dict[tuple[nn.Module, str], nn.Parameter]) -> None:
 
 def origin_of(model: Any) -> tuple[str | None, str | None] | None:
     """For a model that lacks weights, the name and revision to load; no name means the seed."""
-    empty = [parameter for parameter in model.parameters() if parameter.is_meta]
-    if not empty:
-        return None
+    return pretrained_name(model) if any(p.is_meta for p in model.parameters()) else None
+
+
+def pretrained_name(model: Any) -> tuple[str | None, str | None]:
     # from_pretrained marks what it has read. A model that is built from a config has a name too.
-    if any(getattr(parameter, "_is_hf_initialized", False) for parameter in empty):
+    is_marked = any(getattr(p, "_is_hf_initialized", False) for p in model.parameters())
+    if is_marked and getattr(getattr(model, "config", None), "name_or_path", None):
         return model.config.name_or_path, getattr(model.config, "_commit_hash", None)
     return None, None
 

@@ -23,6 +23,7 @@ from meshwright.integrations.sampling import sample_as_one_process
 from meshwright.layout.mesh import Grid, Mesh
 from meshwright.layout.roles import AxisRole
 from meshwright.placement.arrange import needs_graph
+from meshwright.plan.parallelized import Parallel
 from meshwright.plan.plan import Plan
 from meshwright.tensor.nested import tensors_of
 from meshwright.tensor.spec import world_grid
@@ -76,11 +77,7 @@ class Spreader:
         divide_head(model)
         sample_as_one_process(model)
         if state := state_of(model):
-            if not self.has_mesh:
-                self._choose(Mesh(**dict(zip(state.grid.names, state.grid.sizes))), state.plan)  # type: ignore[arg-type]
-            if state.grid != self.grid:
-                raise PlanError(f"the model is parallelized on {state.grid}, not on {self.mesh}")
-            return
+            return self._follow(model, state)
         if not self.has_mesh:
             self._ask_planner(model, optimizers, self._example(model, example))
         plan, origin = self._plan_for(model), meta.origin_of(model)
@@ -89,6 +86,18 @@ class Spreader:
         parallelize(model, optimizers or None, self.mesh, plan, example=batch)
         if origin:
             meta.fill(model, *origin)
+
+    def _follow(self, model: nn.Module, state: Parallel) -> None:
+        """A model that is parallelized already keeps its mesh and its plan."""
+        if self.has_mesh and state.grid != self.grid:
+            raise PlanError(f"the model is parallelized on {state.grid}, not on {self.mesh}")
+        if self._first is None:
+            same = dataclasses.replace(state.plan, precision=self.plan.precision)
+            if self.plan not in (Plan(), same):
+                raise PlanError(f"the model is parallelized already, with {state.plan}")
+            axes: dict[str, Any] = dict(zip(state.grid.names, state.grid.sizes))
+            self._first = type(model)
+            self._choose(Mesh(**axes, device=self.mesh.device), state.plan)
 
     def _plan_for(self, model: nn.Module) -> Plan:
         plan, self._first = self.plan, self._first or type(model)

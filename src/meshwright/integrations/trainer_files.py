@@ -6,6 +6,7 @@ state. Its folder `meshwright` has the weights, the optimizer and the scheduler,
 
 from __future__ import annotations
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,16 @@ import torch
 import transformers
 from transformers.trainer import OPTIMIZER_NAME, TRAINING_ARGS_NAME
 
+from meshwright.checkpoint.huggingface.adapters import is_wrapped
 from meshwright.checkpoint.huggingface.export import export
 from meshwright.checkpoint.load import load
 from meshwright.checkpoint.save import save
 from meshwright.errors import CheckpointError
 from meshwright.integrations.accelerator import shard_state, unwrapped_optimizer
+from meshwright.integrations.meta import pretrained_name
 from meshwright.integrations.one_process import barrier
+from meshwright.tensor.nested import map_tensors
+from meshwright.tensor.sharded import full_of
 from meshwright.train.loader.noise import Noise
 
 _OURS = "meshwright"
@@ -31,6 +36,9 @@ class TrainerFiles(transformers.Trainer):
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         folder = Path(output_dir or self.args.output_dir)
         self._spread()
+        if state_dict is not None:  # a subclass has picked what to save
+            super()._save(output_dir, map_tensors(state_dict, full_of))
+            return barrier()
         export(folder, self.model)
         if self.args.should_save:
             processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
@@ -45,7 +53,13 @@ class TrainerFiles(transformers.Trainer):
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         extra = {"scheduler": self.lr_scheduler.state_dict(), "rows": self._rows_an_update()}
-        save(Path(output_dir) / _OURS, self.model, unwrapped_optimizer(self.optimizer), extra)
+        contents = Path(output_dir) / _OURS, self.model, unwrapped_optimizer(self.optimizer), extra
+        base, revision = pretrained_name(self.model)
+        if base and is_wrapped(self.model):
+            with contextlib.suppress(CheckpointError):  # its files are gone, or are not its own
+                save(*contents, base=base, revision=revision)
+                return
+        save(*contents)
 
     def _save_rng_state(self, output_dir: str) -> None:
         if self.args.should_save:  # all ranks have the same
