@@ -18,7 +18,7 @@ endif
 
 RANKS := $(BIN)/python -m meshwright run -n 2 --threads 1
 
-.PHONY: test lint demo bench bench-memory test-ops test-hosts test-kills test-slow
+.PHONY: test lint demo bench bench-memory test-ops test-models test-hosts test-kills test-slow
 .PHONY: test-nullgpu test-gpu test-lowest test-newest
 
 test: lint
@@ -44,6 +44,10 @@ bench-memory: $(DEV)
 
 test-ops: $(DEV)
 	$(BIN)/python -m pytest -m "" tests/sweeps/test_op_db.py
+
+# Rewrites docs/models.md. SWEEP passes flags on: make test-models SWEEP="--sample 20 --columns tp"
+test-models: $(DEV)
+	PYTHONPATH=tests $(BIN)/python -c "from sweeps.architecture_sweep import main; main()" $(SWEEP)
 
 test-hosts: $(DEV)
 	$(BIN)/python -m pytest -m "" tests/comm/test_two_hosts.py

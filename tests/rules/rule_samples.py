@@ -129,6 +129,7 @@ def reductions():
     yield from (
         torch.searchsorted(c(*rows, 6).cumsum(-1).sort()[0], c(3, 4)) for rows in ((), (3,))
     )
+    yield from (torch.isin(i(5, 3, 4), i(5, 2)), torch.isin(i(5, 3, 4), 2))
     yield torch.bucketize(c(3, 4), c(6).sort()[0])
 
 
@@ -141,6 +142,9 @@ def products():
     yield torch._grouped_mm(f(8, 12), f(3, 20, 12).transpose(1, 2), offsets)
     yield from (torch._grouped_mm(f(3, 4, 12), f(12, 8), offsets),)
     yield torch._grouped_mm(f(3, 4, 12), f(3, 12, 8))
+    for lead in ((3, 2), (2,), (3, 1)):
+        lower = x(*lead, 4, 4).tril()
+        yield torch.linalg.solve_triangular(lower, x(3, 2, 4, 5), upper=False, unitriangular=True)
     yield routed_mm, c(7, 4), c(3, 4, 5), i(3, 7)
     yield routed_outer, c(7, 4), c(7, 5), i(3, 7), 3
 
@@ -184,6 +188,8 @@ def convolution():
     for n in (2, 3):
         for name in (f"max_pool{n}d", f"avg_pool{n}d", f"adaptive_avg_pool{n}d"):
             yield from (getattr(F, name)(x(*lead, *[5] * n), 2) for lead in ((3, 2), (3,)))
+    yield from (F.unfold(x(*lead, 2, 4, 5), 2) for lead in ((3,), ()))
+    yield F.pixel_shuffle(x(3, 4, 2, 3), 2)
     yield F.adaptive_max_pool2d(x(3, 2, 5, 5), 2)
     for n, modes in ((1, ("nearest", "linear")), (2, ("nearest", "bilinear", "bicubic"))):
         yield from (F.interpolate(x(3, 2, *[3] * n), [5] * n, mode=mode) for mode in modes)

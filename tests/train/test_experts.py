@@ -254,3 +254,20 @@ def test_one_program_serves_other_numbers_of_tokens():
 @pytest.mark.slow
 def test_inductor_leaves_the_rows_that_travel_alone():
     check_model(with_biases, BATCHES, {"ep": 2}, mode="compile")
+
+
+class Dense(Mixture):
+    """Every expert sees every token, as in Llama 4."""
+
+    def forward(self, x):
+        x = self.inlet(x)
+        gated = self.router(x).sigmoid().T[..., None] * x
+        return gated.bmm(self.up).tanh().bmm(self.down).sum(0)
+
+
+@pytest.mark.parametrize("mode", ["static", "loop"])
+def test_experts_that_all_see_every_token_stay_on_their_ranks(mode):
+    build, batch = partial(Dense, experts=5, width=40), torch.linspace(-1, 1, 28).view(7, 4)
+    assert max(check_model(build, [batch] * 2, {"ep": 2}, mode=mode, loss_fn=squared)) < 0.7
+    program = compiled(build(), batch, {"ep": 2}, loss_fn=squared)
+    assert not [node for node in collectives(program) if node.operands[0].is_weight]

@@ -6,25 +6,20 @@ from meshwright.capture.ir import Graph, Node, Source, Value
 
 
 def expert_stacks(graph: Graph) -> set[str]:
-    """Those of three dims that feed, as they are or adapted, an op that picks among matrices."""
+    """Those of three dims whose matrices, as they are or adapted, some op uses one by one."""
     parameters = graph.sources(Source.PARAMETER)
     activations = graph.dependents(graph.sources(Source.BATCH).values())
-    stacks = {stack for node in graph.nodes if (stack := _picked_from(node))} - activations
+    candidates = {value for node in graph.nodes for value in _stacks_of(node)} - activations
+    stacks = {value for value in candidates if len(value.shape) == 3 and value.shape[0] > 1}
     for node in reversed(graph.nodes):
         for made in filter(stacks.__contains__, node.made):
             stacks.update(value for value in node.operands if value.shape[:1] == made.shape[:1])
     return {name for name, value in parameters.items() if value in stacks and len(value.shape) == 3}
 
 
-def _picked_from(node: Node) -> Value | None:
-    if node.name in ("_grouped_mm", "grouped_mm_fallback"):
-        stack = node.operands[1]
-    elif node.name == "index":
-        stack = node.operands[0]
-        if len(node.args[1]) > 1:
-            return None
-    elif node.name in ("select", "index_select") and node.args[1] == 0:
-        stack = node.operands[0]
-    else:
-        return None
-    return stack if len(stack.shape) == 3 and stack.shape[0] > 1 else None
+def _stacks_of(node: Node) -> list[Value]:
+    if node.name in ("_grouped_mm", "grouped_mm_fallback", "bmm"):
+        return node.operands[:2]
+    is_by_first_dim = node.name in ("select", "index_select") and node.args[1] == 0
+    is_by_one_index = node.name == "index" and len(node.args[1]) == 1
+    return node.operands[:1] if is_by_first_dim or is_by_one_index else []

@@ -104,3 +104,11 @@ def spatial(call: OpCall) -> Signature:
         return Kernel(changes={"input_size": site.shape()} if call.get("input_size") else {})
 
     return Signature([kept] * len(call.operands), [kept] * len(call.results), local=local)
+
+
+@rule("im2col col2im pixel_shuffle pixel_unshuffle")
+def patches(call: OpCall) -> Signature:
+    """Each image, which is the last three dims on one side, is rearranged whole."""
+    ndims = call.operands[0].ndim, len(call.shape)
+    image, result = (all_but(ndim, range(max(ndims) - 3, ndim)) for ndim in ndims)
+    return Signature([image], [result])

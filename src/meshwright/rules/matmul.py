@@ -42,3 +42,10 @@ def product_with_bias(call: OpCall) -> Signature:
         added_once=[0],
         handles_empty=True,
     )
+
+
+@rule("linalg_solve_triangular")
+def batched_solve(call: OpCall) -> Signature:
+    batch = call.shape[:-2]
+    operands = [[*broadcast(each.shape[:-2], batch), WHOLE, WHOLE] for each in call.operands]
+    return Signature(operands, [[*all_but(len(batch)), WHOLE, WHOLE]])

@@ -159,6 +159,12 @@ def search(call: OpCall) -> Signature:
     return Signature(operands, [each])
 
 
+@rule("isin.Tensor_Tensor isin.Tensor_Scalar")
+def membership(call: OpCall) -> Signature:
+    each, listed = all_but(len(call.shape)), [[WHOLE] * o.ndim for o in call.operands[1:]]
+    return Signature([each, *listed], [each])
+
+
 @rule("unfold")
 def unfold(call: OpCall) -> Signature | None:
     if not (ndim := call.operands[0].ndim):

@@ -21,6 +21,7 @@ from meshwright.layout.mesh import Grid
 from meshwright.layout.placement import REPLICATE, SUM, Partial, Placement, Shard, Split
 from meshwright.layout.reshard import Move, move_between
 from meshwright.layout.roles import AxisRole, role_of
+from meshwright.layout.storage import compute_layout
 from meshwright.rules.call import OpCall, Operand, written_arguments
 from meshwright.rules.signature import Digit, Dims, Signature, Slot, Window, all_but
 from meshwright.rules.table import signature_of
@@ -128,7 +129,7 @@ class _Axis:
             # ZeRO cuts a weight only to store it: it is gathered to meet an activation.
             for index, operand in enumerate(call.operands):
                 if operand.is_weight and isinstance(self.held[index], Split):
-                    self.held[index] = REPLICATE
+                    self.held[index] = compute_layout(held[index]).on(name)
 
     def best(self) -> _Strategy:
         whole = _Strategy([REPLICATE] * len(self.held), [REPLICATE] * len(self.wanted))

@@ -123,14 +123,14 @@ class _Dispatcher:
     def _routing_of(self, node: Node) -> _Routing | None:
         """The one under which a node can run without any row moving."""
         routing = next((self.away[v] for v in node.operands if v in self.away), None)
-        rows = _row_operands(node, routing.ids) if routing else []
+        rows = _row_operands(node, routing) if routing else []
         if routing is None or any((v in self.away) > (v in rows) for v in node.operands):
             return None
         is_there = all(v in routing.dispatched or _looks_up(v, routing) for v in rows)
         return routing if is_there else None
 
     def _row_wise(self, node: Node, routing: _Routing) -> None:
-        rows = _row_operands(node, routing.ids)
+        rows = _row_operands(node, routing)
         operands = [self._dispatched(v, routing, node) if v in rows else v for v in node.operands]
         if node.name == "index_put":  # a sum over the rows, wherever they are
             node.rewire(operands)
@@ -149,18 +149,22 @@ class _Dispatcher:
 def _looks_up(value: Value, routing: _Routing) -> bool:
     """Whether it is `table[ids]`, such as each row's bias."""
     node = value.node
-    return node is not None and node.op is aten.index.Tensor and node.args[1] == [routing.ids]
+    return node is not None and node.op is aten.index.Tensor and _is_by_expert(node, routing)
 
 
-def _row_operands(node: Node, ids: Value) -> list[Value]:
+def _is_by_expert(node: Node, routing: _Routing) -> bool:
+    table, indices = node.args[:2]
+    return indices == [routing.ids] and table.shape[:1] == routing.ends.shape
+
+
+def _row_operands(node: Node, routing: _Routing) -> list[Value]:
     """Those that have the rows, if the kernel treats any number of them one by one."""
     if node.decision is None or not node.made or node.draws:
         return []
     result = node.made[0]
     if node.op is aten.index_put.default:
-        _, indices, values, *accumulates = node.args
-        is_sum = accumulates == [True] and indices == [ids] and len(result.shape) == 2
-        return [ids, values] if is_sum else []
+        is_sum = node.args[3:] == (True,) and len(result.shape) == 2
+        return node.operands[1:] if is_sum and _is_by_expert(node, routing) else []
     if len(result.shape) != 2 or any(value.device != result.device for value in node.operands):
         return []
     if node.name in _ALONG_A_DIM:
