@@ -38,6 +38,7 @@ bench: $(DEV)
 	$(RANKS) benchmarks/step_time.py $(BENCH)
 	$(RANKS) --no-shared-memory benchmarks/step_time.py $(BENCH)
 	$(RANKS) benchmarks/sft_trainer.py
+	$(RANKS) benchmarks/unequal.py
 
 bench-memory: $(DEV)
 	$(BIN)/python benchmarks/memory.py $(BENCH)
@@ -50,7 +51,7 @@ test-models: $(DEV)
 	PYTHONPATH=tests $(BIN)/python -c "from sweeps.architecture_sweep import main; main()" $(SWEEP)
 
 test-hosts: $(DEV)
-	$(BIN)/python -m pytest -m "" tests/comm/test_two_hosts.py
+	$(BIN)/python -m pytest -m "" tests/comm/test_two_hosts.py tests/cli/test_cli_hosts.py
 
 test-kills: $(DEV)
 	$(BIN)/python -m pytest -m "" tests/checkpoint/test_kills.py

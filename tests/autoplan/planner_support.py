@@ -10,6 +10,9 @@ import meshwright as mw
 from meshwright.autoplan.search.predictor import Predictor
 
 VOCABULARY = 301
+FREE = {"op_latency": 1e-15, "memory_bandwidth": 1e30, "op_bandwidth": {}, "paging_bandwidth": None}
+FREE |= {"host_latency": 1e-15, "host_bandwidth": 1e30, "flops": 1e9}
+"""Hardware on which only matrix products take time."""
 
 
 class Block(nn.Module):

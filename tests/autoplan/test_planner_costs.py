@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from planner_support import VOCABULARY, Network, empty, measured_peak, predictor, tokens
+from planner_support import FREE, VOCABULARY, Network, empty, measured_peak, predictor, tokens
 
 import meshwright as mw
 from meshwright.autoplan.auto import space_of
@@ -12,10 +12,6 @@ from meshwright.autoplan.cost.update import UpdateCost
 from meshwright.autoplan.search.choices import Choice
 from meshwright.autoplan.search.predictor import Predictor
 from ranks import run_ranks
-
-FREE = {"op_latency": 1e-15, "memory_bandwidth": 1e30, "op_bandwidth": {}, "paging_bandwidth": None}
-FREE |= {"host_latency": 1e-15, "host_bandwidth": 1e30, "flops": 1e9}
-"""Hardware on which only matrix products take time."""
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -56,8 +56,7 @@ def auto_plan(
         if type(devices) is not int or devices < 1:
             raise PlanError(f"devices must be a count above 0 or a Cluster, not {devices!r}")
         devices = local_cluster(devices)
-    cluster = devices if memory is None else replace(devices, memory=memory)
-    planned = find_plan(model, example, cluster, loss_fn, optimizer, precision)
+    planned = find_plan(model, example, devices.with_memory(memory), loss_fn, optimizer, precision)
     return planned.choice.mesh, planned.plan
 
 
@@ -93,4 +92,5 @@ def space_of(predictor: Predictor, fixed: Mapping[str, Any] | None = None) -> Sp
     recomputes = recompute_choices(predictor.whole.model, predictor.stacks)
     # `tp` may span a host, and CPU ranks all count as one host's, however many they are.
     parts, per_host = len(predictor.parts), min(predictor.cluster.per_host, limits.RANKS_ON_A_HOST)
-    return Space(predictor.rows, parts, per_host, recomputes, fixed or {}, predictor.experts)
+    experts, is_unequal = predictor.experts, bool(predictor.cluster.memories)
+    return Space(predictor.rows, parts, per_host, recomputes, fixed or {}, experts, is_unequal)

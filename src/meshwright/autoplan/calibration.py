@@ -67,9 +67,7 @@ def measure(base: Hardware, everyone: Group, hosts: list[str]) -> dict[str, Any]
     for kind, ranks in (("host", near), ("network", far)):
         if len(ranks) > 1 and world.rank() in ranks:
             figures[f"{kind}_latency"], figures[f"{kind}_bandwidth"] = _links(ranks, device)
-    figures["memory"] = base.memory
-    measured = _typical(everyone.all_gather_json(figures))
-    return measured | {"memory": int(measured["memory"])}
+    return _typical(everyone.all_gather_json(figures))
 
 
 def _typical(reports: list[Any]) -> Any:

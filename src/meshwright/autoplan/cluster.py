@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
-import socket
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +13,12 @@ import torch
 from meshwright.autoplan.calibration import measure
 from meshwright.autoplan.cost.hardware import Hardware, is_positive
 from meshwright.autoplan.json_files import check_keys, read_object
-from meshwright.comm import world
+from meshwright.autoplan.speeds import relative_speeds, steady_speeds
+from meshwright.comm import host, world
 from meshwright.errors import PlanError
 
-FORMAT, VERSION = "meshwright-cluster", 1
+FORMAT, VERSION = "meshwright-cluster", 2
+_SINCE_VERSION_2 = ("speeds", "memories")
 _USABLE = 0.9
 """The share of memory that tensors get: the rest goes to the runtime and to fragmentation."""
 
@@ -86,7 +87,7 @@ class Cluster(Hardware):
         try:
             if "base" in fields:
                 return Cluster.preset(fields.pop("base"), devices, **fields)
-            optional = ("paging_bandwidth", "op_bandwidth")
+            optional = ("paging_bandwidth", "op_bandwidth", *_SINCE_VERSION_2)
             if missing := [name for name in _FIELDS if name not in (*fields, *optional)]:
                 raise PlanError(f'it needs {", ".join(missing)}, or a "base" such as "h100"')
             return Cluster(devices, **fields)
@@ -96,17 +97,28 @@ class Cluster(Hardware):
     @staticmethod
     def calibrate(devices: int | None = None) -> Cluster:
         """Measure the running ranks for a few seconds. All call this, and get the same value."""
-        everyone = world.group(tuple(range(world.world_size())))
-        hosts = everyone.all_gather_json(socket.gethostname())
+        everyone, device = world.group(tuple(range(world.world_size()))), world.local_device()
+        hosts = everyone.all_gather_json(host.identity())
         base = local_cluster(devices or len(hosts))
-        if len(hosts) > 1 and world.local_device().type == "cpu":
-            base = Cluster.preset("cpu", base.devices, per_host=hosts.count(hosts[0]))
-        return dataclasses.replace(base, name="these devices", **measure(base, everyone, hosts))
+        if len(hosts) > 1 and device.type == "cpu":
+            sharing = hosts.count(hosts[world.rank()])
+            base = Cluster.preset("cpu", base.devices, per_host=sharing)
+        reports = everyone.all_gather_json(dataclasses.asdict(base))
+        base, memories = Cluster(**reports[0]), [report["memory"] for report in reports]
+        figures = measure(base, everyone, hosts) | {"memory": min(memories)}
+        if base.devices == len(hosts):
+            rounds = [relative_speeds(everyone, device, 0.1) for _ in range(7)]
+            figures["speeds"] = steady_speeds(rounds)
+            figures["memories"] = memories if max(memories) > 1.05 * min(memories) else ()
+        return dataclasses.replace(base, name="these devices", **figures)
 
     def to_json(self) -> str:
-        """What `load` reads. The number of devices is not part of it."""
+        """What `load` reads. The number of devices is not part of it, unless they differ."""
         fields = {name: getattr(self, name) for name in _FIELDS}
-        return json.dumps({"format": FORMAT, "version": VERSION, **fields}, indent=2, default=dict)
+        # Where devices are alike, the file stays readable where only version 1 is known.
+        later = {name: listed for name in _SINCE_VERSION_2 if (listed := fields.pop(name))}
+        header = {"format": FORMAT, "version": 2 if later else 1}
+        return json.dumps(header | fields | later, indent=2, default=dict)
 
 
 _FIELDS = [each.name for each in dataclasses.fields(Cluster)][1:]
@@ -117,7 +129,7 @@ def local_cluster(devices: int) -> Cluster:
     sharing = int(os.environ.get("LOCAL_WORLD_SIZE") or 0)
     if not torch.cuda.is_available():
         return Cluster.preset("cpu", devices, per_host=sharing if sharing > 1 else devices)
-    found = torch.cuda.get_device_properties(0)
+    found = torch.cuda.get_device_properties(torch.cuda.current_device())
     return Cluster.preset(
         "h100" if found.major >= 9 else "a100",
         devices,

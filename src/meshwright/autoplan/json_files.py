@@ -14,7 +14,7 @@ from meshwright.errors import PlanError
 
 
 def read_object(path: str | os.PathLike[str], form: str, version: int) -> dict[str, Any]:
-    """The file's fields, without `format` and `version`, which must be these."""
+    """The file's fields, without `format` and `version`, which may be an earlier one."""
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         for key, count in Counter(key for key, _ in pairs).most_common(1):
@@ -33,11 +33,11 @@ def read_object(path: str | os.PathLike[str], form: str, version: int) -> dict[s
     if not isinstance(fields, dict) or fields.pop("format", None) != form:
         raise PlanError(f'{path} is not a {form} file: it lacks "format": "{form}"')
     found = fields.pop("version", None)
-    if isinstance(found, bool) or found != version:
-        if type(found) is not int:
-            raise PlanError(f'{path} needs "version": {version}, as a number, not {found!r}')
+    if type(found) is not int:
+        raise PlanError(f'{path} needs "version": {version}, as a number, not {found!r}')
+    if not 1 <= found <= version:
         raise PlanError(
-            f"{path} has version {found!r}, but this Meshwright reads version {version}"
+            f"{path} has version {found!r}, but this Meshwright reads up to version {version}"
             + ": upgrade Meshwright" * (found > version)
         )
     return fields

@@ -17,6 +17,9 @@ from meshwright import limits
 from meshwright.cli.arguments import fit_mesh, fixed_size, natural_int, seconds, whole_number
 from meshwright.errors import MeshwrightError, first_line
 
+_ELASTIC = "last_call_timeout=3,keep_alive_interval=1,keep_alive_max_attempt=5"
+"""torchrun's own settings wait 15 s for a lost host, and then 30 s for new ones."""
+
 
 def add_launch_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("ranks")
@@ -143,6 +146,9 @@ def launch(
         if not given.keys() & {"nnodes", "master-addr", "master-port", "rdzv-endpoint"}:
             # A free port, and an address that works even if the host's name does not resolve.
             given = {"standalone": True, "local-addr": "127.0.0.1"} | given
+        if ":" in str(given.get("nnodes")):
+            settings = filter(None, (_ELASTIC, str(given.get("rdzv-conf", ""))))
+            given = {"rdzv-backend": "c10d"} | given | {"rdzv-conf": ",".join(settings)}
         flags = [f"--{k}" if value is True else f"--{k}={value}" for k, value in given.items()]
         # torchrun would take some of the script's flags for abbreviations of its own.
         parsed = torchrun.parse_args([f"--nproc-per-node={ranks}", *flags, command[0]])

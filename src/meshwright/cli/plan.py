@@ -10,13 +10,12 @@ from typing import TYPE_CHECKING, Any
 from meshwright.cli import pretrained
 from meshwright.cli.arguments import batch_extent, device_count, lora_rank, whole_number
 from meshwright.cli.launch import gpu_count, is_rank, launch, usable_cores
+from meshwright.cli.planning import CALIBRATE, add_hardware_argument, cluster_named
 from meshwright.cli.recipe import Recipe
 from meshwright.errors import MeshwrightError
 
 if TYPE_CHECKING:
     from meshwright.autoplan.cluster import Cluster
-
-_CALIBRATE = "calibrate"
 
 
 def memory_size(text: str) -> int:
@@ -41,12 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     pretrained.add_revision_argument(parser)
     count("--devices", device_count, None, "how many to plan for", "this host's GPUs, or 1")
-    parser.add_argument(
-        "--hardware",
-        metavar="NAME",
-        help="h100, a100, cpu, a cluster's JSON file, or 'calibrate' to measure this host "
-        "(default: the preset nearest to this host)",
-    )
+    add_hardware_argument(parser)
     parser.add_argument(
         "--memory", type=memory_size, metavar="SIZE", help="for tensors on a device, such as 70GiB"
     )
@@ -85,12 +79,12 @@ def execute(args: argparse.Namespace) -> int:
 
     devices = args.devices or (world.world_size() if is_rank() else max(1, gpu_count()))
     ranks = min(devices, gpu_count() or usable_cores())
-    if args.hardware == _CALIBRATE and ranks > 1 and not is_rank():
+    if (args.hardware or "").lower() == CALIBRATE and ranks > 1 and not is_rank():
         command = ["meshwright", *args.argv, f"--devices={devices}"]
         return launch(ranks, command, {"module": True}, ranks_explain=True)
-    cluster = _cluster(args.hardware, devices)
+    cluster = cluster_named(args.hardware, devices)
     if world.rank() == 0:
-        _plan(args, config, length, replace(cluster, memory=args.memory or cluster.memory))
+        _plan(args, config, length, cluster.with_memory(args.memory))
     return 0
 
 
@@ -103,22 +97,6 @@ def _check_outputs(outputs: list[Path], inputs: list[Path]) -> None:
         if path.resolve() in taken:
             raise MeshwrightError(f"cannot write {path}: the command already uses that file")
         taken.add(path.resolve())
-
-
-def _cluster(hardware: str | None, devices: int) -> "Cluster":
-    from meshwright.autoplan.cluster import PRESETS, Cluster, local_cluster
-
-    if hardware is None:
-        return local_cluster(devices)
-    if hardware == _CALIBRATE:
-        return Cluster.calibrate(devices)
-    if hardware.lower() in PRESETS:
-        return Cluster.preset(hardware.lower(), devices)
-    if not Path(hardware).exists():
-        raise MeshwrightError(
-            f"--hardware {hardware} is no file, and not one of {', '.join(PRESETS)}, {_CALIBRATE}"
-        )
-    return Cluster.load(hardware, devices)
 
 
 def _plan(args: argparse.Namespace, config: Any, length: int, cluster: "Cluster") -> None:

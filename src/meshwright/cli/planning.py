@@ -14,8 +14,10 @@ from meshwright.errors import MeshwrightError
 from meshwright.layout.roles import AxisRole, role_of
 
 if TYPE_CHECKING:
+    from meshwright.autoplan.cluster import Cluster
     from meshwright.plan.plan import Plan
 
+CALIBRATE = "calibrate"
 _SETTINGS = {
     "zero": "--zero",
     "sequence": "--sequence-parallel",
@@ -36,6 +38,32 @@ def add_planning_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--plan", type=Path, metavar="FILE", help="a mesh and a plan from `meshwright plan --out`"
     )
+    add_hardware_argument(group)
+
+
+def add_hardware_argument(parser: Any) -> None:
+    parser.add_argument(
+        "--hardware",
+        metavar="NAME",
+        help=f"h100, a100, cpu, a cluster's JSON file, or '{CALIBRATE}' to measure the devices "
+        "(default: the preset nearest to this host)",
+    )
+
+
+def cluster_named(hardware: str | None, devices: int) -> "Cluster":
+    from meshwright.autoplan.cluster import PRESETS, Cluster, local_cluster
+
+    if hardware is None:
+        return local_cluster(devices)
+    if hardware.lower() == CALIBRATE:
+        return Cluster.calibrate(devices)
+    if hardware.lower() in PRESETS:
+        return Cluster.preset(hardware.lower(), devices)
+    if not Path(hardware).exists():
+        raise MeshwrightError(
+            f"--hardware {hardware} is no file, and not one of {', '.join(PRESETS)}, {CALIBRATE}"
+        )
+    return Cluster.load(hardware, devices)
 
 
 def _given(args: argparse.Namespace, plan: "Plan") -> dict[str, Any]:
@@ -53,6 +81,8 @@ def starting_axes(args: argparse.Namespace) -> dict[str, int]:
     named = [flag for flag in ("mesh", "devices", "plan") if getattr(args, flag)]
     if len(named) > 1:
         raise MeshwrightError(f"--{named[0]} and --{named[1]} both set the mesh: give only one")
+    if args.hardware and (args.mesh or args.plan):
+        raise MeshwrightError(f"--hardware is for the planner, which --{named[0]} turns off")
     if args.plan:
         from meshwright.autoplan.plan_file import read_plan
 
@@ -95,9 +125,10 @@ def mesh_and_plan(
         count = args.microbatches or _microbatches(axes, len(example["input_ids"]))
         return axes, replace(plan, microbatches=count)
     found: Any = None
+    cluster = cluster_named(args.hardware, math.prod(axes.values()))
     if world.rank() == 0:
         try:
-            found = _search(args, math.prod(axes.values()), plan, model, optimizer, example)
+            found = _search(args, cluster, plan, model, optimizer, example)
         except MeshwrightError as error:
             found = str(error)
     found = world.group(tuple(range(world.world_size()))).all_gather_json(found)[0]
@@ -114,18 +145,22 @@ def _microbatches(axes: dict[str, int], rows: int) -> int:
 
 
 def _search(
-    args: argparse.Namespace, devices: int, plan: "Plan", model: Any, optimizer: Any, example: Any
+    args: argparse.Namespace,
+    cluster: "Cluster",
+    plan: "Plan",
+    model: Any,
+    optimizer: Any,
+    example: Any,
 ) -> tuple[dict[str, int], str]:
     from meshwright.autoplan.auto import find_plan
-    from meshwright.autoplan.cluster import local_cluster
-    from meshwright.autoplan.units import size_text, time_text
+    from meshwright.autoplan.units import shares_text, size_text, time_text
     from meshwright.plan.parallelized import drawing
 
-    cluster = local_cluster(devices)
     with drawing(plan):
         planned = find_plan(
             model, example, cluster, None, optimizer, plan.precision, _given(args, plan)
         )
     seconds, peak = time_text(planned.prediction.seconds), size_text(planned.prediction.peak)
-    say(f"planned {planned.choice} (predicted: {seconds} a step, {peak} a device)")
+    shares = f", shares {shares_text(planned.plan.shares)}" * bool(planned.plan.shares)
+    say(f"planned {planned.choice}{shares} (predicted: {seconds} a step, {peak} a device)")
     return planned.choice.mesh.axes, replace(planned.plan, random=plan.random).to_json()

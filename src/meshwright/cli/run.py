@@ -67,6 +67,8 @@ def execute(args: argparse.Namespace) -> int:
         raise MeshwrightError("name a script to run, as in `meshwright run -n 2 train.py`")
     if not args.module and not os.path.exists(command[0]):
         raise MeshwrightError(f"there is no script {command[0]}")
+    if ":" in (args.nnodes or "") and not getattr(args, "rdzv-endpoint"):
+        raise MeshwrightError("hosts that come and go need --rdzv-endpoint HOST:PORT to meet at")
     apply_launch_arguments(args)
     options = {name: getattr(args, name) for name in (*_TORCHRUN_FLAGS, "module", "standalone")}
     options["max-restarts"] = args.max_restarts

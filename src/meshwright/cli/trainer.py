@@ -22,7 +22,8 @@ from meshwright.cli.planning import mesh_and_plan
 from meshwright.cli.progress import Progress
 from meshwright.cli.recipe import Recipe
 from meshwright.cli.run_folder import Record, RunFolder
-from meshwright.comm import world
+from meshwright.cli.stragglers import StragglerWatch
+from meshwright.comm import host, world
 from meshwright.comm.group import Group
 from meshwright.compiler.spmd.mixing import NeedsWholeBatch
 from meshwright.errors import CheckpointError, MeshwrightError
@@ -91,6 +92,8 @@ class _Trainer:
         )
         if torch.cuda.is_available() and not (self.plan.precision or args.precision):
             _say("computing in fp32; on a GPU, --precision bf16 is several times as fast")
+        hosts = len(set(everyone().all_gather_json(host.identity())))
+        self.setting = f"mesh {format_mesh(axes)} on {hosts} host{'s' * (hosts > 1)}"
         mesh = mw.Mesh(ranks=None, device=None, **axes)
         mw.parallelize(self.model, self.optimizer, mesh, self.plan, example=example)
         self.step = mw.TrainStep(
@@ -111,12 +114,16 @@ class _Trainer:
             remedy = f"move those after it out of {path.parent}, and resume again"
             advice = self.folder.advice_on(self.done, remedy) if world.rank() == 0 else ""
             raise CheckpointError(f"{error}{everyone().all_gather_json(advice)[0]}") from error
+        before = position.pop("setting", None) if isinstance(position, dict) else None
         if position != self._position():
             raise CheckpointError(f"{path} is not step {self.done} of this run")
+        if before not in (None, self.setting):
+            _say(f"step {self.done} was saved from {before}; going on with {self.setting}")
 
     def run(self, received: Callable[[], int]) -> int:
         """Returns the signal that stopped the loop, or 0."""
         steps, stopped_by = self.recipe.steps, 0
+        watch = StragglerWatch(everyone(), world.local_device())
         with contextlib.ExitStack() as stack:
             progress = None
             if world.rank() == 0:
@@ -129,7 +136,10 @@ class _Trainer:
                 if progress:
                     progress.log(self.done, values)
                 # A signal reaches the ranks at different moments, or only one of them.
-                stopped_by = max(number for (number,) in everyone().all_gather_ints([received()]))
+                reports = everyone().all_gather_ints([received(), watch.is_due()])
+                stopped_by, probes = map(max, zip(*reports, strict=True))
+                for line in watch.probe() if probes and not self.plan.shares else ():
+                    _say(line)
                 # Adapters are small, and their last checkpoint is what vouches for their base.
                 saves = self.args.save_every or self.recipe.lora
                 if stopped_by or (saves and self._is_due(self.args.save_every)):
@@ -197,7 +207,8 @@ class _Trainer:
     def _save(self) -> None:
         _on_rank_zero(self.folder.begin_checkpoint)
         path = self.folder.unfinished_checkpoint(self.done)
-        save = partial(mw.save, path, self.model, self.optimizer, self._position())
+        extra = self._position() | {"setting": self.setting}
+        save = partial(mw.save, path, self.model, self.optimizer, extra)
         try:
             save(base=self.args.model, revision=self.record.commit) if self.recipe.lora else save()
         except CheckpointError as error:

@@ -2,6 +2,9 @@
 
 Each rank listens on a port and never accepts. The rank before it keeps a connection open to that
 port, which the kernel resets when the process ends. A heartbeat would mistake slow for dead.
+
+A host that loses power or its network resets nothing. Where the launcher would restart the ranks,
+the kernel probes the connection, and the other host's kernel answers however busy its rank is.
 """
 
 import ipaddress
@@ -13,6 +16,13 @@ from collections.abc import Container
 import torch.distributed as dist
 
 from meshwright.comm import host
+
+SILENT_SECONDS = 6
+_PROBING = {"TCP_KEEPIDLE": 1, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": SILENT_SECONDS - 1}
+
+
+def can_restart() -> bool:
+    return int(os.environ.get("TORCHELASTIC_MAX_RESTARTS") or 0) > 0
 
 
 class Lifeline:
@@ -62,8 +72,12 @@ class Lifeline:
         try:
             self.connection = socket.create_connection((address, port), timeout=2)
             self._watched = peer
+            if can_restart():
+                _probe(self.connection)
         except OSError as error:
             if isinstance(error, ConnectionError) and (reached_before or peer_host == self._host):
+                return peer
+            if reached_before and can_restart():
                 return peer
             self._unreachable.add(peer)  # Perhaps a firewall: no proof of death.
         return None
@@ -76,3 +90,10 @@ class Lifeline:
         if self.connection is not None:
             self.connection.close()
         self.connection = self._watched = None
+
+
+def _probe(connection: socket.socket) -> None:
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in _PROBING.items():
+        if hasattr(socket, name):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)

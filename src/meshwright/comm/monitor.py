@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch.distributed as dist
 
-from meshwright.comm.lifeline import Lifeline
+from meshwright.comm.lifeline import SILENT_SECONDS, Lifeline, can_restart
 from meshwright.comm.stalls import Status, Wait, describe_stall, name_ranks
 from meshwright.errors import CommunicationError, MeshwrightError
 
@@ -53,6 +53,7 @@ class Monitor:
         self._failed = threading.Event()
         self._stopped = threading.Event()
         self._store_is_lost = False
+        self._silent_ticks = 0  # Ticks, since a held GIL stops both threads but not a clock.
         self._rank_0_joined = lifeline.has_joined(0)
         self._spoken = False
         self._grace = GRACE_SECONDS
@@ -139,6 +140,7 @@ class Monitor:
             while self.failure is None and not self._stopped.is_set():
                 self._rank_0_joined = self._rank_0_joined or self.lifeline.has_joined(0)
                 self._read_events()
+                self._silent_ticks = 0
                 self._check_lifeline(broken)
                 self._check_departures()
                 if self._stalled_at is not None and not asked:
@@ -163,7 +165,10 @@ class Monitor:
             self._read_events()
             if dead not in self.finished:
                 earlier = f", after {name_ranks(self.finished)} had exited" if self.finished else ""
-                details = f"rank {dead} died: it was killed, crashed or called os._exit{earlier}"
+                cause = "was killed, crashed or called os._exit"
+                details = (
+                    f"rank {dead} died: it {'lost its host, ' * can_restart()}{cause}{earlier}"
+                )
                 self._fail("another rank died", details)
 
     def _check_departures(self) -> None:
@@ -178,9 +183,12 @@ class Monitor:
         watched, since = None, 0.0
         while not self._stopped.wait(TICK_SECONDS):
             wait, now = self._waiting, time.monotonic()
+            self._silent_ticks += can_restart() and not self._store_is_lost
             if self.failure is not None:
                 if now > self.failure.seen_at + self._grace:
                     self.end_process()
+            elif self._silent_ticks * TICK_SECONDS > SILENT_SECONDS:
+                self._note_failure(-1, f"the host of rank 0 has been silent for {SILENT_SECONDS} s")
             elif self._stalled_at is not None:
                 if now > self._stalled_at + 3 * ROLL_CALL_SECONDS:
                     cause = f"rank 0 or the launcher stalled: no answer came to a wait in {watched}"

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from meshwright._torch import default_store
-from meshwright.comm.lifeline import Lifeline
+from meshwright.comm.lifeline import Lifeline, can_restart
 from meshwright.comm.monitor import TICK_SECONDS, Monitor
 from meshwright.errors import CommunicationError
 
@@ -46,7 +46,7 @@ class Session:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._default_store = default_store()  # Keeps alive a store that this process hosts.
         prefix = f"meshwright/{generation}"
-        if not self._owns_group and int(os.environ.get("TORCHELASTIC_MAX_RESTARTS") or 0):
+        if not self._owns_group and can_restart():
             scope = dist.PrefixStore(prefix, self._default_store)
             prefix = _agree_on_attempt(scope, self.rank, self.size)
         # A blocking call holds the connection that it is made on, so each user gets its own.

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+import math
+import reprlib
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from meshwright import limits
 from meshwright.errors import PlanError
@@ -16,6 +19,7 @@ Figure = float | Mapping[str, float]
 
 _LEAST, _MOST = 1e-100, 1e100
 """Figures beyond these would overflow a prediction."""
+_RATES = ("flops", "half_flops", "memory_bandwidth")
 _LINKS = ("host_latency", "host_bandwidth", "network_latency", "network_bandwidth")
 
 
@@ -44,6 +48,10 @@ class Hardware:
     """How fast the system hands out fresh memory for large tensors, where that costs time."""
     op_bandwidth: Mapping[str, float] = field(default_factory=dict)
     """By op name, where it differs from `memory_bandwidth`."""
+    speeds: Sequence[float] = ()
+    """Where devices differ, each rank's multiple of the rates of computing above."""
+    memories: Sequence[int] = ()
+    """Where devices differ, each rank's in place of `memory`."""
 
     def __post_init__(self) -> None:
         for name in ("devices", "per_host", "memory"):
@@ -52,9 +60,8 @@ class Hardware:
             object.__setattr__(self, name, int(value))
         for name in ("devices", "per_host"):
             self._check(name, getattr(self, name) <= limits.DEVICES, f"at most {limits.DEVICES:,}")
-        for name in ("flops", "half_flops", "attention_efficiency", "memory_bandwidth"):
+        for name in (*_RATES, "attention_efficiency", "op_latency"):
             self._check(name, is_positive(getattr(self, name)), "a number above 0")
-        self._check("op_latency", is_positive(self.op_latency), "a number above 0")
         for name in _LINKS:
             value = getattr(self, name)
             self._check(
@@ -68,10 +75,49 @@ class Hardware:
         self._check("name", isinstance(self.name, str), "text")
         self._check("device", self.device in ("cpu", "cuda"), '"cpu" or "cuda"')
         self._check("overlap", isinstance(self.overlap, bool), "true or false")
+        for name in ("speeds", "memories"):
+            listed = getattr(self, name)
+            is_list = isinstance(listed, list | tuple) and all(map(is_positive, listed))
+            self._check(name, is_list, "a list of numbers above 0")
+            if len(listed) not in (0, self.devices):
+                raise PlanError(
+                    f"the cluster has {len(listed):,} {name} for {self.devices:,} devices: "
+                    "give one for each rank"
+                )
+        object.__setattr__(self, "speeds", tuple(self.speeds))
+        object.__setattr__(self, "memories", tuple(map(math.ceil, self.memories)))
+
+    def speed_of(self, rank: int) -> float:
+        """Ranks beyond those that there are repeat the list."""
+        return self.speeds[rank % len(self.speeds)] if self.speeds else 1
+
+    def memory_of(self, rank: int) -> int:
+        return self.memories[rank % len(self.memories)] if self.memories else self.memory
+
+    def with_memory(self, memory: int | None) -> Self:
+        """The same on every device."""
+        return self if memory is None else replace(self, memory=memory, memories=())
+
+    def all_like(self, rank: int | None, devices: int) -> Self:
+        """So many devices like one rank's, or like the mean of them all."""
+        ranks = range(self.devices) if rank is None else [rank]
+        speed = statistics.fmean(map(self.speed_of, ranks))
+        rates: dict[str, Any] = {name: getattr(self, name) * speed for name in _RATES}
+        return replace(
+            self,
+            **rates,
+            devices=devices,
+            memory=sum(map(self.memory_of, ranks)) // len(ranks),
+            op_bandwidth={name: rate * speed for name, rate in self.op_bandwidth.items()},
+            op_latency=self.op_latency / (speed if self.device == "cpu" else 1),
+            speeds=(),
+            memories=(),
+        )
 
     def _check(self, name: str, valid: bool, expected: str) -> None:
         if not valid:
-            raise PlanError(f"a cluster's {name} must be {expected}, not {getattr(self, name)!r}")
+            found = reprlib.repr(getattr(self, name))
+            raise PlanError(f"a cluster's {name} must be {expected}, not {found}")
 
     def transfer_seconds(self, move: Move, received: float, ranks: int, hosts: int) -> float:
         """A ring over `ranks` on `hosts`, in which each rank takes in `received` bytes."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -42,6 +42,7 @@ class RankUse:
 
     weights: list[Weight]
     inputs: int
+    device: Hardware
     spans: list[Span] = field(default_factory=list)
     traffic: dict[str, Traffic] = field(default_factory=dict)
     computing: float = 0.0
@@ -62,10 +63,21 @@ class RankUse:
     def peak(self) -> int:
         return self.resident + max(span.peak for span in self.spans)
 
+    @property
+    def excess(self) -> int:
+        return self.peak - self.device.memory
+
 
 @dataclass
 class Prediction:
     ranks: list[RankUse]
+    others: list[RankUse] = field(default_factory=list)
+    """Where devices differ, those that finish sooner but may run full."""
+
+    @staticmethod
+    def slowest(predictions: Iterable[Prediction]) -> Prediction:
+        *others, last = sorted(predictions, key=lambda each: each.seconds)
+        return Prediction(last.ranks, [rank for other in others for rank in other.ranks])
 
     def add_update(
         self, cost: UpdateCost, copies: list[int], cluster: Hardware, replicas: int
@@ -78,8 +90,8 @@ class Prediction:
         parameters = sum(len(rank.weights) for rank in self.ranks)
         for rank, copied in zip(self.ranks, copies, strict=True):
             rank.state = cost.state_bytes(rank.weights)
-            rank.updating = cost.seconds(rank.weights, parameters, cluster)
-            rank.updating += 2 * copied / cluster.memory_bandwidth
+            rank.updating = cost.seconds(rank.weights, parameters, rank.device)
+            rank.updating += 2 * copied / rank.device.memory_bandwidth
             for size, updated in rank.weights:
                 if 0 < updated < size:  # the replicas share its update, and gather the rows
                     seconds = cluster.transfer_seconds(
@@ -99,11 +111,16 @@ class Prediction:
 
     @property
     def fullest(self) -> RankUse:
-        return max(self.ranks, key=lambda rank: rank.peak)
+        return max([*self.ranks, *self.others], key=lambda rank: rank.excess)
 
     @property
     def peak(self) -> int:
         return self.fullest.peak
+
+    @property
+    def excess(self) -> int:
+        """Bytes beyond the fullest device's memory. It fits if there are none."""
+        return self.fullest.excess
 
     @property
     def most_traffic(self) -> RankUse:

@@ -28,11 +28,18 @@ class Tick(NamedTuple):
 
 
 def walk_rank(
-    step: CompiledStep, pipeline_rank: int, cluster: Hardware, meter: Meter
+    step: CompiledStep,
+    pipeline_rank: int,
+    cluster: Hardware,
+    meter: Meter,
+    place: int | None = None,
 ) -> tuple[Walk, dict[str, Weight]]:
-    """The walk of the device that holds most, and its weights. `mark_parts` comes first."""
+    """Of the device at a place in its stage, or of the one that holds most. With its weights.
+
+    `mark_parts` comes first.
+    """
     program, grid = step.program(pipeline_rank), step.setup.mesh.stage(pipeline_rank)
-    rank = _fullest_rank(program, grid)
+    rank = _fullest_rank(program, grid) if place is None else grid.ranks[place]
     gradients = program.sinks(Sink.GRADIENT)
     weights = {
         name: Weight(
@@ -110,15 +117,22 @@ def traffic_of(event: Event) -> dict[str, Traffic]:
     return {transfer.label: Traffic(1, transfer.size, transfer.seconds)}
 
 
-def replay(step: CompiledStep, cluster: Hardware, meter: Meter, update: UpdateCost) -> Prediction:
-    """From every node that every pipeline rank runs. Changes `step`."""
+def replay(
+    step: CompiledStep,
+    devices: Sequence[Hardware],
+    meter: Meter,
+    update: UpdateCost,
+    place: int | None,
+) -> Prediction:
+    """From every node that every pipeline rank runs, each on its device. Changes `step`."""
     mark_parts(step, lambda node: node.stage or 0)
-    stages = range(step.timing.schedule.ranks)
-    walks, weights = zip(*(walk_rank(step, at, cluster, meter) for at in stages), strict=True)
+    stages, cluster = range(len(devices)), devices[0]
+    walked = (walk_rank(step, at, devices[at], meter, place) for at in stages)
+    walks, weights = zip(*walked, strict=True)
     ticks = play(walks, [step.setup.mesh.stage(at) for at in stages], cluster.overlap)
     prediction = Prediction([])
     for walk, held, passed in zip(walks, weights, ticks, strict=True):
-        use = RankUse(list(held.values()), walk.input_bytes())
+        use = RankUse(list(held.values()), walk.input_bytes(), walk.cluster)
         for event, tick in zip(walk.events, passed, strict=True):
             use.computing += event.seconds
             use.communicating += tick.communicating

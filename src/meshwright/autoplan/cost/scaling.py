@@ -79,7 +79,12 @@ class Profile:
     """`step` has one stage; part `i + 1` starts at position `starts[i]`. It is changed."""
 
     def __init__(
-        self, step: CompiledStep, starts: Sequence[int], cluster: Hardware, meter: Meter
+        self,
+        step: CompiledStep,
+        starts: Sequence[int],
+        cluster: Hardware,
+        meter: Meter,
+        place: int | None,
     ) -> None:
         self.parts = [PartCost() for _ in range(len(starts) + 1)]
         self.played = min(_PLAYED, step.setup.microbatches)
@@ -90,7 +95,7 @@ class Profile:
         part_of = {node: bisect.bisect_right(starts, node.position) for node in step.graph.nodes}
         mark_parts(step, part_of.__getitem__)
         step.timing.schedule = build_schedule(step.timing.schedule.name, 1, self.played)
-        walk, weights = walk_rank(step, 0, cluster, meter)
+        walk, weights = walk_rank(step, 0, cluster, meter, place)
         self.inputs, self.shared = walk.input_bytes(), walk.shared_peak
         works = [work for n in walk.works if n.microbatch is not None for work in walk.works[n]]
         self.most_paged = max((work.paged for work in works), default=0)
@@ -174,11 +179,11 @@ def scale(
     stages: Sequence[Sequence[int]],
     schedule_name: str,
     microbatches: int,
-    cluster: Hardware,
+    devices: Sequence[Hardware],
     update: UpdateCost,
 ) -> Prediction:
-    """`stages` lists each stage's parts, and `profiles` has one for each pipeline rank."""
-    profile, ranks = profiles[0], len(profiles)
+    """`stages` lists each stage's parts. `profiles` and `devices` go by pipeline rank."""
+    profile, ranks, cluster = profiles[0], len(profiles), devices[0]
     placement = stage_ranks(schedule_name, ranks)
     parts, hosts = profile.parts, 1 + (cluster.devices > cluster.per_host)
 
@@ -219,7 +224,8 @@ def scale(
     uses, tied = [], []
     for rank in range(ranks):
         held = [part for at in indices if schedule.stage_ranks[at] == rank for part in stages[at]]
-        uses.append(RankUse([w for part in held for w in parts[part].weights], profile.inputs))
+        weights = [weight for part in held for weight in parts[part].weights]
+        uses.append(RankUse(weights, profile.inputs, devices[rank]))
         borrowed = [pair for part in held for pair in parts[part].borrowed.items()]
         tied.append(sum(size for owner, size in borrowed if owner not in held))
     # A tied weight is sent to its borrower before the step, and its gradient back after it.

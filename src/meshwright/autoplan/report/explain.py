@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from meshwright.autoplan.auto import Planned
 from meshwright.autoplan.search.choices import Choice
 from meshwright.autoplan.search.search import mesh_of
-from meshwright.autoplan.units import size_text, time_text
+from meshwright.autoplan.units import memory_text, shares_text, size_text, time_text
 
 Row = Sequence[str]
 BEST_HEADINGS = ("mesh", "plan", "step", "memory", "traffic", "verdict")
@@ -34,7 +34,7 @@ def verdict(planned: Planned, choice: Choice) -> str:
             return f"slower: {time_text(bound.seconds)} or more"
         return f"not predicted: {time_text(bound.seconds)} and {size_text(bound.memory)} or more"
     own = findings.predictions[choice]
-    if own.peak > findings.limit:
+    if own.excess > 0:
         return f"does not fit: needs {size_text(own.peak)}"
     ours, theirs = own.breakdown(), best.breakdown()
     cause = max(ours, key=lambda name: ours[name] - theirs[name])
@@ -78,7 +78,7 @@ def loser_rows(planned: Planned, shown: int, count: int) -> list[Row]:
 def scope(planned: Planned) -> str:
     findings, cluster = planned.findings, planned.predictor.cluster
     text = (
-        f"Predictions for {cluster.devices:,} x {cluster.name} with {size_text(cluster.memory)} "
+        f"Predictions for {cluster.devices:,} x {cluster.name} with {memory_text(cluster)} "
         f"each; {len(findings.bounds):,} plans were bounded and {len(findings.predictions)} "
         "predicted. Memory and traffic are those of the busiest device."
     )
@@ -91,7 +91,8 @@ def explanation(planned: Planned, count: int) -> str:
     paragraphs = [
         scope(planned),
         _table([BEST_HEADINGS, *best_rows(planned, count)]),
-        f"The chosen step: {parts}.",
+        f"The chosen step: {parts}."
+        + f" Its shares: {shares_text(planned.plan.shares)}." * bool(planned.plan.shares),
     ]
     if losers := loser_rows(planned, count, 6):
         paragraphs.append(_table([LOSER_HEADINGS, *losers]))

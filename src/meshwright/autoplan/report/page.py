@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from html import escape
 from itertools import groupby
 
@@ -36,6 +37,7 @@ pre { overflow-x: auto; border: 1px solid var(--faint); padding: .8rem; font-siz
 def html_report(planned: Planned, title: str, work: str, count: int) -> str:
     choice, prediction, cluster = planned.choice, planned.prediction, planned.predictor.cluster
     fullest = prediction.fullest
+    stage = [*prediction.ranks, *prediction.others].index(fullest) % choice.pp
     figures = {
         "step": time_text(prediction.seconds),
         "peak memory": size_text(prediction.peak),
@@ -64,13 +66,13 @@ def html_report(planned: Planned, title: str, work: str, count: int) -> str:
         _tag("h2", "Pipeline timeline"),
         _legend(F="forward", B="backward", W="weight gradients", U="update"),
         charts.timeline_chart(prediction),
-        _tag("h2", f"Memory over the step, on pipeline rank {prediction.ranks.index(fullest)}"),
+        _tag("h2", f"Memory over the step, on pipeline rank {stage}"),
         _legend(
             U=f"weights {size_text(fullest.weight_bytes)}",
             W=f"optimizer state and batch {size_text(fullest.state + fullest.inputs)}",
             F=f"activations, gradients and gathered weights {size_text(passing)}",
         ),
-        charts.memory_chart(fullest, prediction.seconds, cluster.memory),
+        charts.memory_chart(fullest, prediction.seconds, fullest.device.memory),
         _tag("h2", "Communication of the busiest device"),
         _table(("collective[axis]", "calls", "bytes", "time, hidden or not"), traffic)
         if traffic
@@ -110,14 +112,15 @@ def _table(headings: explain.Row, rows: Iterable[explain.Row]) -> str:
 
 
 def _axes(choice: Choice) -> tuple[str, ...]:
-    return ("tp", "ep", "dp") if choice.ep > 1 else ("tp", "dp")
+    return "tp", *(name for name in ("ep", "cp") if name in choice.mesh.axes), "dp"
 
 
 def _weight_rows(planned: Planned) -> list[explain.Row]:
     """Weights that differ only in their layer's number, and are cut alike, share a row."""
     predictor, choice = planned.predictor, planned.choice
-    flat = Choice(dp=choice.dp, tp=choice.tp, zero=choice.zero, ep=choice.ep)
-    layouts = predictor.short.arranged(flat.grid, flat.plan(None)).layouts
+    flat = replace(choice, pp=1, sequence=False)
+    shares = {name: own for name, own in planned.plan.shares.items() if name in flat.mesh.axes}
+    layouts = predictor.short.arranged(flat.grid.sharing(shares), flat.plan(None)).layouts
     placed = stage_ranks(choice.schedule, choice.pp)
     groups: dict[tuple[str, Layout, int], list[tuple[str, int]]] = {}
     for name, stand_in, stage in predictor.parameters(choice):

@@ -30,7 +30,7 @@ class Choice:
     schedule: str = "1f1b"
     recompute: tuple[str, ...] = ()
     levels_memory: bool = False
-    """Whether the stages are cut to equal memory instead of equal time."""
+    """Whether stages and shares are cut to fill the devices equally, instead of to equal time."""
     replica: int = 1
     cp: int = 1
     ep: int = 1
@@ -57,14 +57,18 @@ class Choice:
         return Grid.of(self.mesh, self.ranks)
 
     @property
+    def stage_ranks(self) -> tuple[int, ...]:
+        return stage_ranks(self.schedule, self.pp) if self.pp > 1 else (0,)
+
+    @property
     def stages(self) -> int:
-        return len(stage_ranks(self.schedule, self.pp)) if self.pp > 1 else 1
+        return len(self.stage_ranks)
 
     @property
     def splits_backward(self) -> bool:
         return self.pp > 1 and self.schedule.startswith("zero-bubble")
 
-    def plan(self, precision: str | None, split: Any = "auto") -> Plan:
+    def plan(self, precision: str | None, split: Any = "auto", shares: Any = ()) -> Plan:
         return Plan(
             zero=self.zero,
             sequence=self.sequence,
@@ -73,6 +77,7 @@ class Choice:
             schedule=self.schedule if self.pp > 1 else "auto",
             recompute=self.recompute,
             precision=precision,
+            shares=dict(shares),
         )
 
     def describe(self) -> tuple[str, str]:
@@ -82,7 +87,7 @@ class Choice:
             "sequence" * self.sequence,
             f"{self.microbatches} microbatches" * (self.microbatches > 1),
             self.schedule * (self.pp > 1),
-            "stages of equal memory" * self.levels_memory,
+            "cut by memory" * self.levels_memory,
             f"recompute {' '.join(self.recompute)}" * bool(self.recompute),
         ]
         mesh = ",".join(f"{name}={size}" for name, size in self.mesh.axes.items())
@@ -107,6 +112,7 @@ class Space:
     """Settings of `Choice` that the user has made."""
     experts: int = 1
     """How many a layer of the model has."""
+    has_unequal_memory: bool = False
 
     def __post_init__(self) -> None:
         assert set(self.fixed) <= {each.name for each in fields(Choice)}
@@ -172,7 +178,7 @@ class Space:
                 "sequence": mesh.tp > 1,
                 "microbatches": self._counts(mesh)[-1],
                 "recompute": self.recomputes[-1],
-                "levels_memory": mesh.pp > 1,
+                "levels_memory": mesh.pp > 1 or self.has_unequal_memory,
             }
             choice = replace(mesh, **{**settings, **self.fixed})
             if choice.stages <= self.parts:

@@ -20,13 +20,16 @@ from meshwright.autoplan.cost.scaling import Profile, scale
 from meshwright.autoplan.cost.update import UpdateCost
 from meshwright.autoplan.search.choices import Choice
 from meshwright.autoplan.search.layers import Stack, lengthened, stacks_of
+from meshwright.autoplan.search.unequal import Shares, critical_places, shares_of
 from meshwright.autoplan.search.workload import LossFunction, Workload
 from meshwright.capture.batches import batch_size
 from meshwright.comm.buckets import BUCKET_BYTES
 from meshwright.compiler.driver import CompiledStep
 from meshwright.compiler.pipeline.stages import boundaries
 from meshwright.errors import InexactError, is_our_fault
+from meshwright.layout.mesh import Grid
 from meshwright.layout.reshard import Move
+from meshwright.layout.roles import AxisRole
 from meshwright.placement.arrange import shards_update
 from meshwright.placement.experts import expert_stacks
 from meshwright.placement.split import Splitter, level_split
@@ -75,6 +78,7 @@ class Predictor:
         precision: str | None = None,
     ) -> None:
         self.cluster, self.precision, self.rows = cluster, precision, batch_size(example) or 1
+        self.mean = cluster.all_like(None, cluster.devices)
         has_device = cluster.device == "cuda" and torch.cuda.is_available()
         device = torch.device("cuda" if has_device else "cpu")
         shares = shards_update(type(optimizer) if optimizer else torch.optim.AdamW, cluster.device)
@@ -82,7 +86,7 @@ class Predictor:
         self.stacks = stacks_of(model)
         self.short, self.points, self.parts = self._shorten(self.stacks)
         self.update, self.meter = UpdateCost.of(optimizer, cluster), Meter()
-        self._profiles: dict[tuple[Choice, int], Profile] = {}
+        self._profiles: dict[Any, Profile] = {}
         self.effort = 0
         """The nodes looked at so far. Unlike a clock, it is the same on every rank."""
         self._floors: dict[Choice, _Floor] = {}
@@ -113,11 +117,14 @@ class Predictor:
         parts = lengthened(points, stacks)
         return (short, points, parts) if parts else self._shorten([])
 
-    def _profile(self, choice: Choice, cluster: Hardware) -> Profile:
-        step = self._compiled(self.short, choice, choice.plan(self.precision), choice.schedule)
+    def _profile(
+        self, choice: Choice, cluster: Hardware, shares: Any = (), place: int | None = None
+    ) -> Profile:
+        plan = choice.plan(self.precision, shares=shares)
+        step = self._compiled(self.short, choice, plan, choice.schedule)
         points = [(name, SplitPoint.BEGINNING) for name in self.points]
         starts = [start or 0 for start in boundaries(step.graph, points)]
-        return Profile(step, starts, cluster, self.meter)
+        return Profile(step, starts, cluster, self.meter, place)
 
     def _compiled(
         self, workload: Workload, choice: Choice, plan: Plan, schedule: str | None = None
@@ -136,14 +143,14 @@ class Predictor:
     def _floor(self, choice: Choice) -> _Floor:
         key = Choice(tp=choice.tp, sequence=choice.sequence, recompute=choice.recompute)
         if key not in self._floors:
-            at_best = replace(self.cluster, paging_bandwidth=None, devices=choice.tp)
+            at_best = replace(self.mean, paging_bandwidth=None, devices=choice.tp)
             profile = self._profile(key, at_best)
             indices = [index for _, index in self.parts]
             parts = [profile.parts[index] for index in indices]
             weights = [weight for part in parts for weight in part.weights]
             ops = [profile.block(Kind.FORWARD, [i], 0).ops for i in indices]
             ops = [n + profile.block(Kind.BACKWARD, [i], 0).ops for n, i in zip(ops, indices)]
-            overhead = self.cluster.op_latency / 2
+            overhead = self.mean.op_latency / 2
             seconds = [profile.seconds(i) - n * overhead for n, i in zip(ops, indices)]
             largest = max(weight.size for weight in weights)
             working = max(b.rise - max(0, b.growth) for b in profile.blocks.values()) - 2 * largest
@@ -157,15 +164,17 @@ class Predictor:
                 profile.shared / self.rows,
                 profile.most_paged / self.rows,
                 sum(ops),
-                self.update.seconds(weights, 0, self.cluster),
+                self.update.seconds(weights, 0, self.mean),
             )
         return self._floors[key]
 
     def bound(self, choice: Choice) -> Bound:
         """As if all that can overlap did, and the lighter stages' slack filled the bubble."""
-        floor, cluster = self._floor(choice), self.cluster
+        floor, cluster = self._floor(choice), self.mean
         dp, pp, count, zero = choice.storing_ranks, choice.pp, choice.microbatches, choice.zero
-        rows = math.ceil(self.rows / choice.data_ranks) / choice.cp
+        is_even = not (self.cluster.speeds or self.cluster.memories)
+        rows = self.rows / choice.data_ranks
+        rows = (math.ceil(rows) if is_even else rows) / choice.cp
         weights = sum(floor.weights) / pp
         # Of the weights, a rank works with `used`, and a share is its own.
         used = 1 - self._expert_share * (1 - 1 / choice.ep)
@@ -177,7 +186,7 @@ class Predictor:
         parts = sorted(floor.row_seconds, reverse=True)
         # Of the n heaviest parts, some rank gets n / pp, rounded up.
         heaviest = max(each * (at // pp + 1) for at, each in enumerate(parts))
-        excess = rows * (heaviest - sum(parts) / pp)
+        excess = rows * (heaviest - sum(parts) / pp) * is_even
         work = rows * sum(parts) / pp + count * floor.ops * cluster.op_latency / 2 / pp
         conversions = 3 * prepared * (3 if zero == 3 else 1)
         work += (count - 1) * (2 * summed + conversions) / cluster.memory_bandwidth
@@ -193,7 +202,7 @@ class Predictor:
         busy = max(work, talk) if cluster.overlap else work + talk
         seconds = busy + max(work * bubble, excess) + floor.update_seconds / pp / updaters
 
-        size = choice.rows(self.rows)
+        size = choice.rows(self.rows) if is_even else rows / count
         kept = sum(floor.row_kept) / pp * size
         gathered = 0 if zero == 3 else prepared + weights * (used - 1 / dp) * (zero > 0)
         passing = max(kept * min(count, pp) / 2, kept, floor.row_working * size)
@@ -209,6 +218,14 @@ class Predictor:
         largest = self._floor(choice).row_paged * choice.rows(self.rows)
         return self.cluster.paging_bandwidth is not None and largest >= PAGED_BYTES
 
+    def shares(self, choice: Choice) -> Shares:
+        cluster = self.cluster
+        by_memory = choice.levels_memory and cluster.memories
+        return shares_of(choice.grid, by_memory or cluster.speeds)
+
+    def grid(self, choice: Choice) -> Grid:
+        return choice.grid.sharing(self.shares(choice))
+
     def firsts(self, choice: Choice) -> list[int]:
         """The part with which each stage but the first begins."""
         flying = min(choice.microbatches, choice.pp) * choice.rows(self.rows) / 2
@@ -217,21 +234,21 @@ class Predictor:
             if choice.levels_memory
             else None
         )
-        key = (choice.stages, choice.tp, blend)
+        by_rank = self.grid(choice).shares_for(AxisRole.STAGES)
+        shares = tuple(by_rank[rank] for rank in choice.stage_ranks)
+        key = (shares, choice.tp, blend)
         if choice.stages > 1 and key not in self._splits:
             floor = self._floor(choice if blend else Choice(tp=choice.tp))
             loads = floor.row_seconds
             if blend:
                 pairs = zip(floor.weights, floor.row_kept, strict=True)
                 loads = [(2 + self.update.state) * w / blend[1] + blend[0] * k for w, k in pairs]
-            self._splits[key] = level_split(
-                [load / sum(loads) for load in loads], [1] * choice.stages
-            )
+            self._splits[key] = level_split([load / sum(loads) for load in loads], shares)
         return self._splits.get(key, [])
 
     def plan(self, choice: Choice) -> Plan:
         points = {self.parts[first][0]: SplitPoint.BEGINNING for first in self.firsts(choice)}
-        return choice.plan(self.precision, points or "auto")
+        return choice.plan(self.precision, points or "auto", self.shares(choice))
 
     def parameters(self, choice: Choice) -> Iterator[tuple[str, str, int]]:
         """Each parameter's name, that of its stand-in in the shortened model, and its stage."""
@@ -250,17 +267,29 @@ class Predictor:
             place = places[layer] if layer else last[owners[name]]
             yield name, stand_in, bisect.bisect_right(self.firsts(choice), place)
 
+    def _critical(self, choice: Choice) -> Iterator[tuple[int | None, list[Hardware]]]:
+        """The places in a stage that are costed, each with its device on every pipeline rank."""
+        grid, cluster = self.grid(choice), self.cluster
+        is_even = not (cluster.speeds or cluster.memories)
+        for place in [None] if is_even else critical_places(grid, cluster):
+            ranks = [grid.stage(at).ranks[place or 0] for at in range(choice.pp)]
+            yield place, [cluster.all_like(rank, choice.ranks) for rank in ranks]
+
     def scaled(self, choice: Choice) -> Prediction:
+        return Prediction.slowest(self._scaled(choice, *each) for each in self._critical(choice))
+
+    def _scaled(self, choice: Choice, place: int | None, devices: list[Hardware]) -> Prediction:
         indices = [index for _, index in self.parts]
         schedule = "zero-bubble" if choice.splits_backward else "1f1b"
         flat = replace(choice, pp=1, schedule=schedule, levels_memory=False)
+        shares = tuple(pair for pair in self.shares(choice).items() if pair[0] in flat.mesh.axes)
         size, per_host, profiles = flat.ranks, self.cluster.per_host, []
-        for rank in range(choice.pp):
+        for rank, device in enumerate(devices):
             # Where some stages straddle two hosts, the others keep their quick links.
             is_inside_host = per_host % size and rank * size % per_host + size <= per_host
-            cluster = replace(self.cluster, devices=size) if is_inside_host else self.cluster
-            if (key := (flat, cluster.devices)) not in self._profiles:
-                self._profiles[key] = self._profile(flat, cluster)
+            device = replace(device, devices=size) if is_inside_host else device
+            if (key := (flat, shares, place, device.devices, device.flops)) not in self._profiles:
+                self._profiles[key] = self._profile(flat, device, shares, place)
             profiles.append(self._profiles[key])
         edges = pairwise([0, *self.firsts(choice), len(indices)])
         return scale(
@@ -268,13 +297,16 @@ class Predictor:
             [indices[first:stop] for first, stop in edges],
             choice.schedule if choice.pp > 1 else "1f1b",
             choice.microbatches,
-            self._cluster_of(choice),
+            devices,
             self.update,
         )
 
     def replayed(self, choice: Choice) -> Prediction:
-        step = self._compiled(self.whole, choice, self.plan(choice))
-        return replay(step, self._cluster_of(choice), self.meter, self.update)
+        def on(place: int | None, devices: list[Hardware]) -> Prediction:
+            step = self._compiled(self.whole, choice, self.plan(choice))
+            return replay(step, devices, self.meter, self.update, place)
+
+        return Prediction.slowest(on(*each) for each in self._critical(choice))
 
     def predict(self, choice: Choice, to_beat: float = math.inf) -> Prediction:
         """A large program is replayed only if it may take less than `to_beat` seconds."""
@@ -285,11 +317,8 @@ class Predictor:
         prediction = self.scaled(choice)
         self.effort += sum(len(rank.spans) for rank in prediction.ranks) // 4
         # Buckets that span layers are what a shortened model gets wrong.
-        margin = _CLOSE * self.cluster.memory + 4 * BUCKET_BYTES
-        is_close = -margin <= prediction.peak - self.cluster.memory <= _CLOSE * self.cluster.memory
+        margin = _CLOSE * prediction.fullest.device.memory
+        is_close = -margin - 4 * BUCKET_BYTES <= prediction.excess <= margin
         if prediction.seconds < to_beat and is_close and nodes <= _LARGE_PROGRAM:
             return self.replayed(choice)
         return prediction
-
-    def _cluster_of(self, choice: Choice) -> Hardware:
-        return replace(self.cluster, devices=choice.ranks)

@@ -12,7 +12,7 @@ from typing import Any
 from meshwright.autoplan.cost.prediction import Prediction
 from meshwright.autoplan.search.choices import Choice, Space
 from meshwright.autoplan.search.predictor import Bound, Predictor
-from meshwright.autoplan.units import size_text
+from meshwright.autoplan.units import memory_text, size_text
 from meshwright.capture.garbage import collecting_once
 from meshwright.errors import MeshwrightError, PlanError
 
@@ -26,6 +26,7 @@ _MOST_DEVICES = 8192
 @dataclass
 class Findings:
     limit: int
+    """The memory of a device, or their mean."""
     bounds: dict[Choice, Bound] = field(default_factory=dict)
     predictions: dict[Choice, Prediction] = field(default_factory=dict)
     refusals: dict[Choice, str] = field(default_factory=dict)
@@ -44,7 +45,7 @@ class Findings:
     def note(self, choice: Choice, prediction: Prediction) -> bool:
         """Says whether it fits."""
         self.predictions[choice] = prediction
-        fits = prediction.peak <= self.limit
+        fits = prediction.excess <= 0
         if fits and prediction.seconds < self.seconds_on(mesh_of(choice)):
             self.best_by_mesh[mesh_of(choice)] = choice
         return fits
@@ -59,7 +60,7 @@ def mesh_of(choice: Choice) -> Choice:
 class Search:
     def __init__(self, predictor: Predictor, space: Space) -> None:
         self.predictor, self.space = predictor, space
-        self.findings = Findings(predictor.cluster.memory)
+        self.findings = Findings(predictor.mean.memory)
         self._queue: list[tuple[float, int, Choice]] = []
         self._order = count()
         self._gaps: dict[Any, float] = {}
@@ -126,7 +127,7 @@ class Search:
                     for finer in self.space.finer(choice):
                         self._offer(finer)
                 return
-            if sum(rank.peak for rank in prediction.ranks) < choice.pp * findings.limit:
+            if sum(rank.excess for rank in (*prediction.ranks, *prediction.others)) < 0:
                 self._offer(replace(choice, levels_memory=True))
         for leaner in self.space.leaner(choice):
             self._offer(leaner)
@@ -154,7 +155,7 @@ class Search:
     def _least_memory(self, devices: int) -> float:
         least = math.inf
         for _, prediction in self._leanest(devices, tries=2):
-            least = min(least, prediction.peak)
+            least = min(least, self.findings.limit + prediction.excess)
             if not self.findings.limit < least < 1.5 * self.findings.limit:
                 break
         return least
@@ -163,7 +164,7 @@ class Search:
         """Doubles the count until a plan fits, then halves the gap. Beyond a host: whole hosts."""
         limit, host = self.findings.limit, self.space.per_host
         low = self.predictor.cluster.devices
-        least = min(prediction.peak for prediction in self.findings.predictions.values())
+        least = limit + min(prediction.excess for prediction in self.findings.predictions.values())
         high = 1 << low.bit_length()  # a prime count leaves few meshes
         while (needed := self._least_memory(high)) > limit:
             if high >= _MOST_DEVICES or (needed > 0.97 * least and high > 8):
@@ -184,11 +185,12 @@ class Search:
         if not findings.predictions:
             cause = next(iter(findings.refusals.values()), "the settings given leave no choice")
             return PlanError(f"no plan works on {_counted(devices)}: {cause}")
-        choice = min(findings.predictions, key=lambda each: findings.predictions[each].peak)
-        needed, fewest = findings.predictions[choice].peak, self.fewest_devices()
+        choice = min(findings.predictions, key=lambda each: findings.predictions[each].excess)
+        fullest, fewest = findings.predictions[choice].fullest, self.fewest_devices()
+        memory = memory_text(self.predictor.cluster)
         return PlanError(
-            f"no plan fits {_counted(devices)} of {size_text(findings.limit)}: the leanest "
-            f"({choice}) needs {size_text(needed)}, which is {size_text(needed - findings.limit)} "
+            f"no plan fits {_counted(devices)} of {memory}: the leanest "
+            f"({choice}) needs {size_text(fullest.peak)}, which is {size_text(fullest.excess)} "
             "too much. "
             + (
                 f"The fewest devices found to fit are {fewest}"

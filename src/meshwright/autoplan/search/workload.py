@@ -45,7 +45,7 @@ class Workload:
     """The lists of layers that are cut short while the model is looked at."""
 
     def __post_init__(self) -> None:
-        self._cuts: dict[int, TensorCuts] = {1: TensorCuts({}, {}, [])}
+        self._cuts: dict[tuple[float, ...], TensorCuts] = {(1,): TensorCuts({}, {}, [])}
         self._graphs: dict[Any, Graph] = {}
 
     @cached_property
@@ -53,15 +53,15 @@ class Workload:
         with shortened(self.model, self.stacks):
             return sketch(self.model, self.example, self.loss_fn, self.device)
 
-    def cuts(self, ranks: int) -> TensorCuts:
-        if ranks not in self._cuts:
-            self._cuts[ranks] = plan_tensor_cuts(self.forward, [1] * ranks)
-        return self._cuts[ranks]
+    def cuts(self, shares: tuple[float, ...]) -> TensorCuts:
+        if shares not in self._cuts:
+            self._cuts[shares] = plan_tensor_cuts(self.forward, shares)
+        return self._cuts[shares]
 
     def arranged(self, grid: Grid, plan: Plan) -> Arrangement:
         is_cut = len(grid.ranks) > grid.ways(AxisRole.BATCH) or needs_graph(grid, plan)
         graph = self.forward if is_cut else None
-        cuts = self.cuts(grid.ways(AxisRole.TENSOR))
+        cuts = self.cuts(grid.shares_for(AxisRole.TENSOR))
         with shortened(self.model, self.stacks):
             return arrange(self.model, grid, plan, graph, self.example, cuts)
 
@@ -87,7 +87,7 @@ class Workload:
 
     def compiled(self, grid: Grid, plan: Plan, schedule: str | None = None) -> CompiledStep:
         """`schedule` holds even for a pipeline of one rank."""
-        arrangement = self.arranged(grid, plan)
+        arrangement = self.arranged(grid := grid.sharing(plan.shares), plan)
         stages = replace(arrangement.stages, schedule=schedule or arrangement.stages.schedule)
         with shortened(self.model, self.stacks):
             setup = step_setup(self.model, grid, plan, stages, arrangement.layouts, self.example)
