@@ -22,7 +22,7 @@ RANKS := $(BIN)/python -m meshwright run -n 2 --threads 1
 .PHONY: test-nullgpu test-gpu test-lowest test-newest
 
 test: lint
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 lint: $(DEV)
 	$(BIN)/ruff check .

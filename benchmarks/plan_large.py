@@ -20,9 +20,16 @@ from meshwright.autoplan.search.predictor import Predictor
 from meshwright.cli import pretrained
 
 LENGTH, GIB = 8192, 2**30
-SEARCHES = [("8b", 8, 16), ("70b", 256, 512), ("405b", 1024, 256)]
-SEARCHES += [("qwen3-30b-a3b", 8, 16), ("deepseek-v3", 256, 512)]
-"""Size, devices and rows."""
+# Size, devices, rows, their length, and the rank of any adapters.
+SEARCHES = [
+    ("8b", 8, 16),
+    ("8b", 8, 1, 131_072),
+    ("70b", 8, 16, LENGTH, 16),
+    ("70b", 32, 64),
+    ("405b", 1024, 256),
+    ("qwen3-30b-a3b", 8, 16),
+    ("deepseek-v3", 256, 512),
+]
 LAYERS = ("model.layers.*",)
 SHARDED = {"tp": 8, "zero": 3, "sequence": True, "recompute": LAYERS}
 # Size, rows, the nearest plan, and the tokens a second and GiB measured on each GPU. The 8B run
@@ -38,11 +45,12 @@ PUBLISHED = [
 
 def config_path(size):
     name = f"llama-3.1-{size}" if size[0].isdigit() else size
-    return str(Path(__file__).with_name("configs") / f"{name}.json")
+    return Path(__file__).with_name("configs") / f"{name}.json"
 
 
-def search(size, devices, rows):
-    flags = f"--devices {devices} --hardware h100 --batch-size {rows} --seq-len {LENGTH}".split()
+def search(size, devices, rows, length=LENGTH, lora=0):
+    flags = f"--devices {devices} --hardware h100 --batch-size {rows} --seq-len {length}".split()
+    flags += ["--lora", str(lora)] if lora else []
     command = [sys.executable, "-m", "meshwright", "plan", config_path(size), *flags]
     began = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
@@ -54,9 +62,9 @@ def search(size, devices, rows):
     chosen = next(line for line in output.splitlines() if line.endswith("  chosen"))
     mesh, plan, _, memory, *_ = re.split(r"  +", chosen)
     return {
-        "model": size.upper(),
+        "model": size.upper() + (", LoRA" if lora else ""),
         "GPUs": f"{devices:,}",
-        "rows": str(rows),
+        "batch": f"{rows} x {length:,}",
         "chosen plan": f"{mesh}: {plan}",
         "tokens/s a GPU": re.search(r"train ([\d,]+) tokens", output)[1],
         "memory": memory,
@@ -67,7 +75,7 @@ def search(size, devices, rows):
 
 
 def published(size, rows, choice, speed, memory):
-    model = pretrained.build_empty_model(pretrained.load_config(config_path(size), True))
+    model = pretrained.build_empty_model(pretrained.load_config(config_path(size)))
     tokens = torch.empty(rows, LENGTH, dtype=torch.long, device="meta")
     batch = {"input_ids": tokens, "labels": tokens, "use_cache": False}
     devices = choice.dp * choice.pp * choice.tp

@@ -21,17 +21,13 @@ def batch_of(number):
     return {"input_ids": tokens, "labels": tokens}
 
 
-folder, ranks, is_first = (
-    Path(sys.argv[1]),
-    int(os.environ["WORLD_SIZE"]),
-    os.environ["RANK"] == "0",
-)
+folder, is_first = Path(sys.argv[1]), os.environ.get("RANK", "0") == "0"
 torch.manual_seed(0)
 sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
 model = LlamaForCausalLM(LlamaConfig(vocab_size=50, num_hidden_layers=2, **sizes))
 optimizer = torch.optim.AdamW(model.parameters())
 
-mesh, plan = mw.auto_plan(model, batch_of(0), ranks, optimizer=optimizer)
+mesh, plan = mw.auto_plan(model, batch_of(0), mw.Cluster.calibrate(), optimizer=optimizer)
 mw.parallelize(model, optimizer, mesh, plan, example=batch_of(0))
 done = mw.load(folder, model, optimizer) if (folder / "manifest.json").exists() else 0
 if is_first:

@@ -155,7 +155,7 @@ def schema_of(op: OpOverload) -> torch.FunctionSchema:
 
 
 def op_name(op: OpOverload) -> str:
-    return op._schema.name.partition("::")[2]
+    return op.__name__.partition(".")[0]
 
 
 def overload_of(op: Any) -> Any:
@@ -498,17 +498,18 @@ def ambient_settings(device: str) -> tuple[Any, ...]:
 
 @contextlib.contextmanager
 def honouring_shutdown_timeout() -> Iterator[None]:
-    """torch 2.11's launcher kills its ranks 30 seconds after a signal, whatever is asked for."""
-    from torch.distributed.elastic.multiprocessing.api import PContext, SignalException
+    """torchrun gives ranks 30 s to save when a host joins, and on 2.11 after a signal too."""
+    from torch.distributed.elastic.multiprocessing.api import PContext
 
     launched: Any = PContext
     close, seconds = launched.close, os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
 
     def close_later(self: Any, death_sig: Any = None, timeout: int = 30) -> None:
-        is_signalled = isinstance(sys.exception(), SignalException)
-        close(self, death_sig, int(seconds) if seconds and is_signalled else timeout)
+        # After a failure the launcher's own `_poll` calls it, and there is nothing to save.
+        has_failed = sys._getframe(1).f_code.co_name == "_poll"
+        close(self, death_sig, int(seconds) if seconds and not has_failed else timeout)
 
-    launched.close = close_later if torch.__version__.startswith("2.11.") else close
+    launched.close = close_later
     try:
         yield
     finally:

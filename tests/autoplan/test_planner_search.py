@@ -36,8 +36,22 @@ def test_pruning_keeps_the_best_plan_under_any_limit():
         findings = Search(model, space_of(model)).run()
         found = findings.predictions[findings.ranking()[0]]
         assert found.peak <= limit
-        assert found.seconds <= 1.02 * min(p.seconds for p in everything if p.peak <= limit)
+        best = min(p.seconds for p in everything if p.peak <= limit)
+        assert found.seconds <= 1.02 * best and findings.gap <= 0.02
     assert len(findings.predictions) < len(everything) / 2
+
+
+def test_a_search_that_is_cut_short_states_a_gap_that_holds(monkeypatch):
+    arguments = empty(512, 2), tokens(4, 512), 2, "a100"
+    model = predictor(*arguments)
+    everything = [model.predict(choice) for choice in every_choice(space_of(model), 2)]
+    limit = sorted(prediction.peak for prediction in everything)[len(everything) // 2]
+    monkeypatch.setattr("meshwright.autoplan.search.search._EFFORT", 1)
+    model = predictor(*arguments, memory=limit)
+    findings = Search(model, space_of(model)).run()
+    best = min(p.seconds for p in everything if p.peak <= limit)
+    found = findings.predictions[findings.ranking()[0]].seconds
+    assert findings.gap > 0 and found <= 1.001 * (1 + findings.gap) * best
 
 
 def test_a_choice_that_cannot_fit_is_not_put_off_since_its_leaner_ones_may_win():

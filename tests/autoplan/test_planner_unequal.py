@@ -63,6 +63,13 @@ def test_a_plan_stays_inside_each_devices_own_memory():
     assert "Its shares: " in explanation(planned, 2) and html_report(planned, "", "", 2)
 
 
+def test_equal_memories_that_only_even_shares_fit_get_even_shares():
+    model, batch = empty(192, 3), tokens(4, 9)
+    memory = int(1.02 * predictor(model, batch).predict(Choice(tp=2)).peak)
+    cluster = mw.Cluster.preset("cpu", 2, memory=memory, speeds=[4, 1])
+    assert not mw.auto_plan(model, batch, cluster)[1].shares
+
+
 def test_a_cluster_of_version_2_is_read_and_written(tmp_path):
     cluster = mw.Cluster.load(STORED, 4)
     assert (cluster.speed_of(2), cluster.memory_of(1)) == (0.4, 72 * 10**9)

@@ -11,8 +11,9 @@ import psutil
 import pytest
 from cli_support import meshwright, started
 
-from meshwright.cli.launch import _report, usable_cores
+from meshwright.cli.launch import _report
 from meshwright.cli.main import main
+from meshwright.comm.host import usable_cores
 
 REPORT = """
 import json, os, sys

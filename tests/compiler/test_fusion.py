@@ -11,7 +11,7 @@ import meshwright as mw
 import zoo
 from compiling import arranged, collectives, compiled
 from meshwright.capture.printer import op_label
-from oracle import check_model, check_zoo, short_id
+from oracle import check_model, check_zoo, parallel_run, short_id
 
 PADDING = 2
 
@@ -95,6 +95,12 @@ def test_products_that_are_only_added_take_one_pass():
     program = compiled(zoo.build("llama"), zoo.batch("llama"), {"dp": 2})
     rotations = 2 * 2 * 2  # of queries and keys, in each layer, forward and backward
     assert [op_label(n) for n in program.nodes].count("add_elementwise_product") >= rotations
+
+
+def test_a_train_step_keeps_the_fusions_though_its_numbers_may_change():
+    _, step = parallel_run(zoo.build("llama"), [zoo.batch("llama")], {"dp": 1})
+    text = str(step.program)
+    assert "add_elementwise_product" in text and "slice_backward" not in text
 
 
 def test_the_last_weight_is_not_gathered_again_for_backward():

@@ -135,7 +135,8 @@ def _two_epochs(run, resume=None):
 def _resumed(run, checkpoint):
     with pytest.raises(mw.MeshwrightError, match="trained on 4 rows an update, and this run has 2"):
         _two_epochs(Run(run.folder, run.axes, batch=2), checkpoint / "mesh/checkpoint-4")
-    return [_two_epochs(run, checkpoint / by / "checkpoint-4") for by in ("mesh", "stock")]
+    results = [_two_epochs(run, checkpoint / by / "checkpoint-4") for by in ("mesh", "stock")]
+    return [*results, _two_epochs(Run(checkpoint, run.axes), True)]
 
 
 def test_a_run_resumes_on_another_mesh_and_saves_its_best_model(tmp_path):
@@ -144,8 +145,9 @@ def test_a_run_resumes_on_another_mesh_and_saves_its_best_model(tmp_path):
         opened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / folder)
         torch.testing.assert_close(dict(opened.state_dict()), expected["weights"], **TOLERANCE)
         assert transformers.AutoTokenizer.from_pretrained(tmp_path / folder).eos_token == "</s>"
-    for both in run_ranks(2, _resumed, Run(tmp_path / "again", {"tp": 2}), tmp_path, timeout=400):
-        torch.testing.assert_close(both, [expected, expected], **TOLERANCE)
+    (tmp_path / "mesh/checkpoint-6/trainer_state.json").unlink()  # as if its host had been lost
+    for each in run_ranks(2, _resumed, Run(tmp_path / "again", {"tp": 2}), tmp_path, timeout=400):
+        torch.testing.assert_close(each, [expected] * 3, **TOLERANCE)
 
 
 def _translating(run):

@@ -9,9 +9,9 @@ from torch.nn import functional
 
 import zoo
 from compiling import arranged, collectives, compiled
+from meshwright.capture.flops import flops
 from meshwright.capture.ir import Role, Sink
 from meshwright.capture.printer import op_label
-from meshwright.compiler.pipeline.costs import flops
 from meshwright.layout.placement import REPLICATE
 
 

@@ -217,7 +217,7 @@ def indexing():
 
 def losses():
     target = torch.tensor([1, -100, 0, 3, 2])
-    yield head_loss, c(5, 3), c(4, 3), c(4), target, -100, c(), [True] * 3
+    yield head_loss, c(5, 3), c(4, 3), c(4), target, -100, c(), [True] * 3, 2
     for reduction in ("mean", "sum", "none"):
         for weight in (None, c(7).abs()):
             for shape in ((5,), (3, 2, 4), ()):

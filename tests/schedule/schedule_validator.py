@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from itertools import product
 
 from meshwright.errors import PlanError
-from meshwright.schedule.actions import Action, Instruction, Kind, Receive, Schedule, Send
+from meshwright.schedule.actions import Action, Kind, Receive, Schedule, ScheduleItem, Send
 
 
 def validate(schedule: Schedule) -> None:
@@ -34,7 +34,7 @@ def validate(schedule: Schedule) -> None:
     deque(schedule.walk(), maxlen=0)
 
 
-def validate_transfers(lists: Sequence[Sequence[Instruction]]) -> None:
+def validate_transfers(lists: Sequence[Sequence[ScheduleItem]]) -> None:
     """Refuse unmatched or misplaced transfers, and deadlock under ordered, unbuffered sends."""
     where = _locate(lists)
     for rank, instructions in enumerate(lists):
@@ -53,10 +53,10 @@ def validate_transfers(lists: Sequence[Sequence[Instruction]]) -> None:
 
 
 # The rank of each instruction, and its position in that rank's list.
-_Places = dict[Instruction, tuple[int, int]]
+_Places = dict[ScheduleItem, tuple[int, int]]
 
 
-def _locate(lists: Sequence[Sequence[Instruction]]) -> _Places:
+def _locate(lists: Sequence[Sequence[ScheduleItem]]) -> _Places:
     where: _Places = {}
     for rank, instructions in enumerate(lists):
         for position, instruction in enumerate(instructions):
@@ -75,7 +75,7 @@ def _check_order(action: Action, where: _Places) -> None:
         _require_before(action._replace(kind=earlier), action, where)
 
 
-def _require_before(first: Instruction, second: Instruction, where: _Places) -> None:
+def _require_before(first: ScheduleItem, second: ScheduleItem, where: _Places) -> None:
     for needed, other in ((first, second), (second, first)):
         if needed not in where:
             raise PlanError(f"rank {where[other][0]} has {other} but lacks {needed}")
@@ -87,7 +87,7 @@ def _partner(instruction: Send | Receive) -> Send | Receive:
     return (Receive if isinstance(instruction, Send) else Send)(instruction.transfer)
 
 
-def _play_blocking(lists: Sequence[Sequence[Instruction]], where: _Places) -> None:
+def _play_blocking(lists: Sequence[Sequence[ScheduleItem]], where: _Places) -> None:
     """A transfer completes only when it is next on both of its ranks."""
     queues = [deque(each for each in own if not isinstance(each, Action)) for own in lists]
     runnable = list(range(len(queues)))

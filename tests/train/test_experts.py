@@ -1,5 +1,6 @@
 """Mixtures of experts against one process, on every axis."""
 
+from collections import OrderedDict
 from functools import partial
 
 import pytest
@@ -115,6 +116,10 @@ def test_other_forms_run_eagerly(form, axes):
     assert (max(shares) < 0.7) == ("ep" in axes)
 
 
+def test_adapters_on_experts_train_eagerly():
+    check_model(with_lora, BATCHES, {"ep": 2}, mw.Plan(zero=3), "loop")
+
+
 def test_ep_needs_an_example():
     with pytest.raises(mw.MeshwrightError, match="experts are found.*example=batch"):
         run_ranks(2, _without_example)
@@ -158,15 +163,15 @@ def squared(model, x):
 
 
 def _routed_by_buffers(setting, options):
-    model = Mixture(**options)
+    model = nn.Sequential(OrderedDict(mixture=Mixture(**options)))
     batches = torch.randn(4, 7, 4).unbind()
     train = setting.prepare(model, oracle.sgd(model), batches[0], squared)
     evaluate = getattr(setting, "step", None) and setting.step.evaluate
     history = []
     for batch, favoured in zip(batches, ([], [0, 1], [2, 3], [])):
-        model.bias[favoured] += 10
+        model.mixture.bias[favoured] += 10
         history.append(train(batch))
-        model.bias[favoured] -= 10
+        model.mixture.bias[favoured] -= 10
         with torch.no_grad():
             model.eval()
             history.append(float(evaluate(batch) if evaluate else squared(model, batch)))
@@ -179,6 +184,8 @@ def _routed_by_buffers(setting, options):
     [
         (mw.Plan(microbatches=2), "static", {}),
         (mw.Plan(), "loop", {}),
+        (mw.Plan(recompute="mixture"), "static", {}),
+        (mw.Plan(recompute="mixture"), "loop", {}),
         (mw.Plan(), "static", {"leaks": True}),
     ],
     ids=short_id,
@@ -271,3 +278,30 @@ def test_experts_that_all_see_every_token_stay_on_their_ranks(mode):
     assert max(check_model(build, [batch] * 2, {"ep": 2}, mode=mode, loss_fn=squared)) < 0.7
     program = compiled(build(), batch, {"ep": 2}, loss_fn=squared)
     assert not [node for node in collectives(program) if node.operands[0].is_weight]
+
+
+class Picked(Mixture):
+    """Each row takes its expert's matrix by an index."""
+
+    def __init__(self, rounded_to=torch.float32, is_sorted=False):
+        super().__init__()
+        self.rounded_to, self.is_sorted = rounded_to, is_sorted
+
+    def forward(self, x):
+        x = self.inlet(x)
+        gates, ids = self.router(x).sigmoid().max(1)
+        matrices = self.up[ids].to(self.rounded_to).float()
+        if not self.is_sorted:
+            return x[:, None].bmm(matrices)[:, 0] * gates[:, None]
+        order, product = ids.argsort(stable=True), hf.integrations.moe._grouped_mm
+        ends = ids.float().histc(4, 0, 3).cumsum(0, dtype=torch.int32)
+        hidden = product(x[order], self.up, ends)[:, None].bmm(matrices[order])[:, 0]
+        return x.index_add(0, order, product(hidden, self.down, ends) * gates[order, None])
+
+
+@pytest.mark.parametrize(
+    "options", [{"rounded_to": torch.int8}, {"rounded_to": torch.bfloat16}, {"is_sorted": True}]
+)
+def test_picked_matrices_keep_their_rounding_and_their_order(options):
+    batch = torch.randn(7, 4, generator=torch.Generator().manual_seed(0))
+    check_model(partial(Picked, **options), [batch], {"dp": 2}, loss_fn=squared)

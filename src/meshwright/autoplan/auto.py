@@ -19,7 +19,7 @@ from meshwright.autoplan.search.search import Findings, Search
 from meshwright.autoplan.search.workload import LossFunction
 from meshwright.errors import PlanError
 from meshwright.layout.mesh import Mesh
-from meshwright.plan.parallelized import parallel_state
+from meshwright.plan.parallelized import is_parallelized
 from meshwright.plan.plan import Plan
 from meshwright.tensor.nested import tensors_of
 
@@ -76,7 +76,7 @@ def find_plan(
         raise PlanError(f"the model must be an nn.Module, not {type(model).__name__}")
     if not isinstance(optimizer, torch.optim.Optimizer | None):
         raise PlanError(f"the optimizer must be a torch optimizer, not {type(optimizer).__name__}")
-    if any(parallel_state(module) for module in model.modules()):
+    if is_parallelized(model):
         raise PlanError("the model is parallelized already: plan before parallelize")
     if not tensors_of(example):
         raise PlanError("the example must be a batch like those to train on, but has no tensor")
@@ -92,5 +92,5 @@ def space_of(predictor: Predictor, fixed: Mapping[str, Any] | None = None) -> Sp
     recomputes = recompute_choices(predictor.whole.model, predictor.stacks)
     # `tp` may span a host, and CPU ranks all count as one host's, however many they are.
     parts, per_host = len(predictor.parts), min(predictor.cluster.per_host, limits.RANKS_ON_A_HOST)
-    experts, is_unequal = predictor.experts, bool(predictor.cluster.memories)
+    experts, is_unequal = predictor.experts, not predictor.cluster.is_even
     return Space(predictor.rows, parts, per_host, recomputes, fixed or {}, experts, is_unequal)

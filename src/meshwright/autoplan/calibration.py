@@ -199,7 +199,9 @@ def _links(ranks: tuple[int, ...], device: torch.device) -> tuple[Any, Any]:
                 "reduce_scatter": lambda: group.reduce_scatter(target[0], list(source)),
                 "all_gather": lambda: group.all_gather(list(target), source[0]),
                 "all_to_all": lambda: group.all_to_all(list(target), list(source)),
-                "exchange": lambda: world.exchange([(after, source[0])], [(before, target[0])]),
+                "exchange": lambda: world.exchange(
+                    [(after, source[0])], [(before, target[0])], group.ranks
+                ),
             }
             starts[name]().wait()
 

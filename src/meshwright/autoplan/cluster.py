@@ -97,7 +97,7 @@ class Cluster(Hardware):
     @staticmethod
     def calibrate(devices: int | None = None) -> Cluster:
         """Measure the running ranks for a few seconds. All call this, and get the same value."""
-        everyone, device = world.group(tuple(range(world.world_size()))), world.local_device()
+        everyone, device = world.everyone(), world.local_device()
         hosts = everyone.all_gather_json(host.identity())
         base = local_cluster(devices or len(hosts))
         if len(hosts) > 1 and device.type == "cpu":
@@ -125,7 +125,7 @@ _FIELDS = [each.name for each in dataclasses.fields(Cluster)][1:]
 
 
 def local_cluster(devices: int) -> Cluster:
-    """The preset nearest to this host's devices. It measures nothing, so all ranks agree."""
+    """The preset nearest to this host's devices. It measures nothing, so like hosts agree."""
     sharing = int(os.environ.get("LOCAL_WORLD_SIZE") or 0)
     if not torch.cuda.is_available():
         return Cluster.preset("cpu", devices, per_host=sharing if sharing > 1 else devices)

@@ -12,7 +12,7 @@ import torch
 from meshwright._torch import op_name, schema_of
 from meshwright.capture.ir import Value
 from meshwright.errors import CaptureError
-from meshwright.rules.call import bind, written_arguments
+from meshwright.rules.call import bind, pure_twin, written_arguments
 
 aten = torch.ops.aten
 Emit = Callable[[Any, tuple[Any, ...], dict[str, Any], list[Value]], list[Value]]
@@ -80,19 +80,11 @@ class Alias:
 @cache
 def functional_twin(op: Any) -> Any:
     """The overload that returns what `op` writes to `self` or to `out`."""
-
-    def inputs(overload: Any) -> list[tuple[str, str]]:
-        arguments = schema_of(overload).arguments
-        return [
-            (argument.name, str(argument.type)) for argument in arguments if not argument.is_out
-        ]
-
     namespace, name = getattr(torch.ops, op.namespace), op_name(op).removesuffix("_")
     if op is aten.bernoulli_.float:
         return aten.bernoulli.p
     packets = [getattr(namespace, each, None) for each in (name, f"{name}_functional", name[1:])]
-    twins = [getattr(p, overload) for p in packets if p is not None for overload in p.overloads()]
-    twin = next((t for t in twins if not written_arguments(t) and inputs(t) == inputs(op)), None)
+    twin = pure_twin(op, [packet for packet in packets if packet is not None])
     if twin is None or len(written_arguments(op)) != 1 or len(schema_of(twin).returns) != 1:
         raise CaptureError(f"{op} changes its arguments, and has no functional form")
     return twin

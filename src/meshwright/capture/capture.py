@@ -156,7 +156,7 @@ def _capture(
                         f"it sets requires_grad, a hook or an attribute on the tensor {key[1]}: "
                         "do that between steps"
                     )
-            kept = collect_kept(recorder, journal, effects, model)
+            kept = collect_kept(recorder, effects, model)
         constants = list(recorder.constants)
         recorder.constants.clear()
         order = recorder.release()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -83,7 +82,9 @@ class Value:
         return Value(tuple(tensor.shape), tensor.dtype, tensor.device)
 
     def twin(self, **changes: Any) -> Value:
-        return dataclasses.replace(self, node=None, **changes)
+        twin = Value(self.shape, self.dtype, self.device)
+        vars(twin).update(vars(self), node=None, **changes)  # `dataclasses.replace` is slower
+        return twin
 
     @property
     def numel(self) -> int:
@@ -138,7 +139,10 @@ class Node:
         """This node again, on other operands and with results of its own."""
         args, kwargs = self._with(operands)
         results = [result and result.twin() for result in self.results]
-        return dataclasses.replace(self, args=args, kwargs=kwargs, results=results, **changes)
+        copy = Node.__new__(Node)
+        vars(copy).update(vars(self), args=args, kwargs=kwargs, results=results, **changes)
+        copy.__post_init__()
+        return copy
 
     def rewire(self, operands: Iterable[Value]) -> None:
         self.operands = list(operands)
@@ -160,6 +164,16 @@ class Node:
     @property
     def step(self) -> ReshardStep:
         return self.steps[0]
+
+    @property
+    def awaited(self) -> Node | None:
+        """For a WAIT, the node that began the transfer."""
+        return self.operands[0].node if self.op is Builtin.WAIT else None
+
+    @property
+    def is_collective(self) -> bool:
+        """Before `bucket` has split it into a start and a wait."""
+        return self.op is Builtin.RESHARD and self.step.move.communicates
 
     @property
     def name(self) -> str:
@@ -238,6 +252,10 @@ class Graph:
             if not reached.isdisjoint(node.operands):
                 reached.update(node.made)
         return reached
+
+    def learnt(self) -> set[Value]:
+        """The parameters, and what depends on them."""
+        return self.dependents(self.sources(Source.PARAMETER).values())
 
     def ancestors(self, ends: Iterable[Node]) -> set[Node]:
         """With `ends` themselves."""

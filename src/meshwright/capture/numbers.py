@@ -66,6 +66,8 @@ def numbers_of(node: Node) -> dict[str, int | float]:
     if node.name not in _FORMS or node.op.namespace != "aten" or node.made[0].dtype.is_complex:
         return {}
     named, names = bind(node.op, node.args, node.kwargs), _FORMS[node.name][0].split()
+    # Spelled out, the default alpha would hide a plain sum from the passes.
+    names = [name for name in names if name != "alpha" or named[name] != 1]
     return {name: named[name] for name in names if type(named.get(name)) in (int, float)}
 
 

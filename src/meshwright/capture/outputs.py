@@ -81,7 +81,7 @@ def _check_write(recorder: Recorder, journal: Journal, given: Tensors, key: Any)
 
 
 def collect_kept(
-    recorder: Recorder, journal: Journal, effects: Effects, model: nn.Module
+    recorder: Recorder, effects: Effects, model: nn.Module
 ) -> list[tuple[Key, Tensor]]:
     graph, kept = recorder.graph, list[tuple[Key, Tensor]]()
     buffers = set(map(id, model.buffers()))

@@ -112,7 +112,7 @@ def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
         "--sequence-parallel", action="store_true", help="shard activations between blocks over tp"
     )
     group.add_argument(
-        "--zero", type=int, choices=range(4), help="the ZeRO level of sharding over dp"
+        "--zero", type=int, choices=range(4), help="the ZeRO level of sharding over dp, ep and cp"
     )
     group.add_argument(
         "--precision",

@@ -8,7 +8,7 @@ from typing import Any
 
 from meshwright.cli import pretrained
 from meshwright.cli.claim import claim
-from meshwright.cli.launch import say
+from meshwright.cli.messages import say
 from meshwright.cli.run_folder import RunFolder
 from meshwright.errors import CheckpointError, MeshwrightError
 

@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import logging
-import math
 import os
 import re
 import signal
@@ -15,6 +14,7 @@ from typing import Any
 
 from meshwright import limits
 from meshwright.cli.arguments import fit_mesh, fixed_size, natural_int, seconds, whole_number
+from meshwright.cli.messages import say
 from meshwright.errors import MeshwrightError, first_line
 
 _ELASTIC = "last_call_timeout=3,keep_alive_interval=1,keep_alive_max_attempt=5"
@@ -95,29 +95,6 @@ def check_host(ranks: int, source: object) -> None:
         )
 
 
-def usable_cores(system: Path = Path("/sys")) -> int:
-    """The physical cores that this process may use, within its container's quota."""
-
-    def read(path: str) -> str:
-        try:
-            return (system / path).read_text().strip()
-        except OSError:
-            return ""
-
-    affinity = getattr(os, "sched_getaffinity", None)
-    cpus = affinity(0) if affinity else range(os.cpu_count() or 1)
-    cores = len(
-        {read(f"devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus}
-    )
-    limit = read("fs/cgroup/cpu.max").split() or [
-        read(f"fs/cgroup/cpu/cpu.cfs_{name}_us") for name in ("quota", "period")
-    ]
-    if all(word.isdecimal() for word in limit):
-        quota, period = map(int, limit)
-        return min(cores, math.ceil(quota / period))
-    return cores
-
-
 def launch(
     ranks: int,
     command: Sequence[str],
@@ -135,6 +112,7 @@ def launch(
     from torch.distributed.elastic.rendezvous import RendezvousError
 
     from meshwright._torch import honouring_shutdown_timeout
+    from meshwright.comm.host import usable_cores
 
     if not os.environ.get("OMP_NUM_THREADS"):
         os.environ["OMP_NUM_THREADS"] = str(max(1, usable_cores() // ranks))
@@ -147,6 +125,8 @@ def launch(
             # A free port, and an address that works even if the host's name does not resolve.
             given = {"standalone": True, "local-addr": "127.0.0.1"} | given
         if ":" in str(given.get("nnodes")):
+            # A store that the launchers share keeps its first address when the hosts change.
+            os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
             settings = filter(None, (_ELASTIC, str(given.get("rdzv-conf", ""))))
             given = {"rdzv-backend": "c10d"} | given | {"rdzv-conf": ",".join(settings)}
         flags = [f"--{k}" if value is True else f"--{k}={value}" for k, value in given.items()]
@@ -202,7 +182,3 @@ def _report(failures: Mapping[int, Any], ranks_explain: bool, memory_ran_out: bo
         subject = f"ranks {ranks}" if "," in ranks else f"rank {ranks}"
         say(f"{subject} exited with status {status}")
     return status
-
-
-def say(text: str) -> None:
-    print(f"meshwright: {text}", file=sys.stderr, flush=True)

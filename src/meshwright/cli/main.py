@@ -8,7 +8,8 @@ from types import TracebackType
 from typing import NoReturn
 
 from meshwright.cli import export, plan, run, train, verify
-from meshwright.cli.launch import is_rank, say
+from meshwright.cli.launch import is_rank
+from meshwright.cli.messages import say
 from meshwright.errors import MeshwrightError
 
 # Each has a docstring whose first line is its help, `add_arguments(parser)`, and

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from meshwright.cli import pretrained
 from meshwright.cli.arguments import batch_extent, device_count, lora_rank, whole_number
-from meshwright.cli.launch import gpu_count, is_rank, launch, usable_cores
+from meshwright.cli.launch import gpu_count, is_rank, launch
 from meshwright.cli.planning import CALIBRATE, add_hardware_argument, cluster_named
 from meshwright.cli.recipe import Recipe
 from meshwright.errors import MeshwrightError
@@ -75,10 +75,10 @@ def execute(args: argparse.Namespace) -> int:
         Path(args.model) if is_file else pretrained.open_model(args.model, args.revision)
     )
     length = pretrained.row_length(config, args.seq_len)
-    from meshwright.comm import world
+    from meshwright.comm import host, world
 
     devices = args.devices or (world.world_size() if is_rank() else max(1, gpu_count()))
-    ranks = min(devices, gpu_count() or usable_cores())
+    ranks = min(devices, gpu_count() or host.usable_cores())
     if (args.hardware or "").lower() == CALIBRATE and ranks > 1 and not is_rank():
         command = ["meshwright", *args.argv, f"--devices={devices}"]
         return launch(ranks, command, {"module": True}, ranks_explain=True)

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from meshwright import limits
 from meshwright.cli.arguments import device_count, plan_from
-from meshwright.cli.launch import check_host, gpu_count, is_rank, resolve_mesh, say
+from meshwright.cli.launch import check_host, gpu_count, is_rank, resolve_mesh
+from meshwright.cli.messages import say
 from meshwright.errors import MeshwrightError
 from meshwright.layout.roles import AxisRole, role_of
 
@@ -125,13 +126,15 @@ def mesh_and_plan(
         count = args.microbatches or _microbatches(axes, len(example["input_ids"]))
         return axes, replace(plan, microbatches=count)
     found: Any = None
-    cluster = cluster_named(args.hardware, math.prod(axes.values()))
+    name, devices = args.hardware, math.prod(axes.values())
+    measured = cluster_named(name, devices) if (name or "").lower() == CALIBRATE else None
     if world.rank() == 0:
         try:
+            cluster = measured or cluster_named(name, devices)
             found = _search(args, cluster, plan, model, optimizer, example)
         except MeshwrightError as error:
             found = str(error)
-    found = world.group(tuple(range(world.world_size()))).all_gather_json(found)[0]
+    found = world.everyone().all_gather_json(found)[0]
     if isinstance(found, str):
         raise MeshwrightError(f"{found}. With --mesh, nothing is planned")
     return found[0], Plan.from_json(found[1])

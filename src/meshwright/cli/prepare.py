@@ -17,7 +17,7 @@ from meshwright.cli.claim import Claim, claim
 from meshwright.cli.data.files import DataSource, file_sha256, locate
 from meshwright.cli.data.sample import first_row
 from meshwright.cli.data.write import TokenWriter
-from meshwright.cli.launch import say
+from meshwright.cli.messages import say
 from meshwright.cli.recipe import Recipe
 from meshwright.cli.run_folder import Record, RunFolder
 from meshwright.errors import MeshwrightError

@@ -178,7 +178,9 @@ def narrow_frozen_matrices(model: Any, precision: str | None) -> None:
     import torch
     from transformers.pytorch_utils import Conv1D
 
-    if dtype := {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision or ""):
+    from meshwright.plan.parallelized import DTYPES
+
+    if dtype := DTYPES.get(precision or ""):
         tables = {m.weight for m in model.modules() if isinstance(m, torch.nn.Embedding)}
         for module in model.modules():
             # peft would widen each adapter's input, for autocast to narrow a copy of it again.

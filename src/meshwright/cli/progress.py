@@ -13,7 +13,7 @@ from tqdm import tqdm
 from meshwright import limits
 from meshwright.checkpoint.durable import replacing
 from meshwright.checkpoint.slots import listed
-from meshwright.cli.launch import say
+from meshwright.cli.messages import say
 from meshwright.cli.run_folder import RunFolder
 
 

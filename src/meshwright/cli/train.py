@@ -13,8 +13,8 @@ from meshwright.cli.launch import (
     apply_launch_arguments,
     is_rank,
     launch,
-    say,
 )
+from meshwright.cli.messages import say
 from meshwright.cli.planning import add_planning_arguments, starting_axes
 from meshwright.cli.recipe import add_recipe_arguments
 from meshwright.errors import MeshwrightError
@@ -110,7 +110,8 @@ def execute(args: argparse.Namespace) -> int:
 def _run_as_rank(args: argparse.Namespace) -> int:
     """Rank 0 prepares OUT. If it cannot, it alone says why, and all ranks leave together."""
     from meshwright.cli.prepare import prepared
-    from meshwright.cli.trainer import everyone, train
+    from meshwright.cli.trainer import train
+    from meshwright.comm.world import everyone
 
     group = everyone()
     with contextlib.ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""One rank's training loop for `meshwright train`, written against the public API."""
+"""One rank's training loop for `meshwright train`."""
 
 import argparse
 import contextlib
@@ -17,27 +17,22 @@ from meshwright.autoplan.plan_file import read_plan
 from meshwright.cli import pretrained
 from meshwright.cli.arguments import format_mesh
 from meshwright.cli.data.tokens import NO_LABEL, Batches
-from meshwright.cli.launch import say
+from meshwright.cli.messages import say
 from meshwright.cli.planning import mesh_and_plan
 from meshwright.cli.progress import Progress
 from meshwright.cli.recipe import Recipe
 from meshwright.cli.run_folder import Record, RunFolder
 from meshwright.cli.stragglers import StragglerWatch
 from meshwright.comm import host, world
-from meshwright.comm.group import Group
 from meshwright.compiler.spmd.mixing import NeedsWholeBatch
 from meshwright.errors import CheckpointError, MeshwrightError
 from meshwright.plan.parallelized import parallel_state
 
 
-def everyone() -> Group:
-    return world.group(tuple(range(world.world_size())))
-
-
 def train(args: argparse.Namespace, axes: dict[str, int]) -> int:
     """Take the prepared run in OUT to its end, or to a signal. Returns the exit status."""
     folder = RunFolder(args.out)
-    if not all(seen for (seen,) in everyone().all_gather_ints([folder.holds_a_run()])):
+    if not all(seen for (seen,) in world.everyone().all_gather_ints([folder.holds_a_run()])):
         raise MeshwrightError(f"not every host sees {args.out}; put it on a shared file system")
     record = folder.read_record()
     if record.finished:
@@ -71,7 +66,7 @@ class _Trainer:
             is_packed=record.row_kind == "packed",
         )
         # Rank 0's view counts: another host's listing of the folder may lag.
-        self.done = everyone().all_gather_ints([max(folder.saved_steps(), default=0)])[0][0]
+        self.done = world.everyone().all_gather_ints([max(folder.saved_steps(), default=0)])[0][0]
 
         if recipe.lora:
             pretrained.require_extra("peft")
@@ -92,7 +87,7 @@ class _Trainer:
         )
         if torch.cuda.is_available() and not (self.plan.precision or args.precision):
             _say("computing in fp32; on a GPU, --precision bf16 is several times as fast")
-        hosts = len(set(everyone().all_gather_json(host.identity())))
+        hosts = len(set(world.everyone().all_gather_json(host.identity())))
         self.setting = f"mesh {format_mesh(axes)} on {hosts} host{'s' * (hosts > 1)}"
         mesh = mw.Mesh(ranks=None, device=None, **axes)
         mw.parallelize(self.model, self.optimizer, mesh, self.plan, example=example)
@@ -113,7 +108,8 @@ class _Trainer:
         except CheckpointError as error:
             remedy = f"move those after it out of {path.parent}, and resume again"
             advice = self.folder.advice_on(self.done, remedy) if world.rank() == 0 else ""
-            raise CheckpointError(f"{error}{everyone().all_gather_json(advice)[0]}") from error
+            advice = world.everyone().all_gather_json(advice)[0]
+            raise CheckpointError(f"{error}{advice}") from error
         before = position.pop("setting", None) if isinstance(position, dict) else None
         if position != self._position():
             raise CheckpointError(f"{path} is not step {self.done} of this run")
@@ -123,7 +119,7 @@ class _Trainer:
     def run(self, received: Callable[[], int]) -> int:
         """Returns the signal that stopped the loop, or 0."""
         steps, stopped_by = self.recipe.steps, 0
-        watch = StragglerWatch(everyone(), world.local_device())
+        watch = StragglerWatch(world.everyone(), world.local_device())
         with contextlib.ExitStack() as stack:
             progress = None
             if world.rank() == 0:
@@ -136,7 +132,7 @@ class _Trainer:
                 if progress:
                     progress.log(self.done, values)
                 # A signal reaches the ranks at different moments, or only one of them.
-                reports = everyone().all_gather_ints([received(), watch.is_due()])
+                reports = world.everyone().all_gather_ints([received(), watch.is_due()])
                 stopped_by, probes = map(max, zip(*reports, strict=True))
                 for line in watch.probe() if probes and not self.plan.shares else ():
                     _say(line)
@@ -230,13 +226,13 @@ def _build_optimizer(model: torch.nn.Module, recipe: Recipe) -> torch.optim.Opti
 
 def _on_rank_zero(work: Callable[[], None]) -> None:
     """Change the folder after all ranks have finished with it, and before any goes on."""
-    everyone().barrier()
+    world.everyone().barrier()
     if world.rank() == 0:
         try:
             work()
         except OSError as error:
             raise CheckpointError(f"cannot write the run's files: {error}") from error
-    everyone().barrier()
+    world.everyone().barrier()
 
 
 @contextlib.contextmanager

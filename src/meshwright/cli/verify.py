@@ -83,5 +83,5 @@ def _compare(args: argparse.Namespace, axes: dict[str, int], commit: str | None)
     if world.rank() == 0:
         print(report, flush=True)
     # The launcher ends all ranks as soon as one fails, so none leaves before the table is out.
-    world.group(tuple(range(world.world_size()))).barrier()
+    world.everyone().barrier()
     return 0 if report.ok else 1

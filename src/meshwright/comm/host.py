@@ -21,12 +21,27 @@ def local_ranks(world_size: int) -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE") or world_size)
 
 
-def cpu_quota() -> float:
+def cpu_quota(system: Path = Path("/sys")) -> float:
     """How many cores' worth of time this container may use."""
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return int(quota) / int(period)
-    return math.inf
+    limit = _read(system / "fs/cgroup/cpu.max").split() or [
+        _read(system / f"fs/cgroup/cpu/cpu.cfs_{name}_us") for name in ("quota", "period")
+    ]
+    return int(limit[0]) / int(limit[1]) if all(map(str.isdecimal, limit)) else math.inf
+
+
+def usable_cores(system: Path = Path("/sys")) -> int:
+    """The physical cores that this process may use, within its container's quota."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    cpus = affinity(0) if affinity else range(os.cpu_count() or 1)
+    siblings = "devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    cores = {_read(system / siblings.format(cpu)) or cpu for cpu in cpus}
+    return math.ceil(min(len(cores), cpu_quota(system)))
+
+
+def _read(path: Path) -> str:
+    with contextlib.suppress(OSError):
+        return path.read_text().strip()
+    return ""
 
 
 def address_towards(destination: str) -> str:

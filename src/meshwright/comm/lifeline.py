@@ -33,6 +33,7 @@ class Lifeline:
         self._store, self._store_host = store, store_host
         self._successors = [(rank + step) % size for step in range(1, size)]
         self._host = host.identity()
+        self.may_lose_hosts = can_restart() and host.local_ranks(size) < size
         self.connection: socket.socket | None = None  # Readable once the watched rank is gone.
         self._watched: int | None = None
         self._unreachable: set[int] = set()

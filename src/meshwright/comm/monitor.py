@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch.distributed as dist
 
-from meshwright.comm.lifeline import SILENT_SECONDS, Lifeline, can_restart
+from meshwright.comm.lifeline import SILENT_SECONDS, Lifeline
 from meshwright.comm.stalls import Status, Wait, describe_stall, name_ranks
 from meshwright.errors import CommunicationError, MeshwrightError
 
@@ -165,10 +165,8 @@ class Monitor:
             self._read_events()
             if dead not in self.finished:
                 earlier = f", after {name_ranks(self.finished)} had exited" if self.finished else ""
-                cause = "was killed, crashed or called os._exit"
-                details = (
-                    f"rank {dead} died: it {'lost its host, ' * can_restart()}{cause}{earlier}"
-                )
+                cause = "lost its host, " * self.lifeline.may_lose_hosts + "was killed, crashed"
+                details = f"rank {dead} died: it {cause} or called os._exit{earlier}"
                 self._fail("another rank died", details)
 
     def _check_departures(self) -> None:
@@ -183,7 +181,7 @@ class Monitor:
         watched, since = None, 0.0
         while not self._stopped.wait(TICK_SECONDS):
             wait, now = self._waiting, time.monotonic()
-            self._silent_ticks += can_restart() and not self._store_is_lost
+            self._silent_ticks += self.lifeline.may_lose_hosts and not self._store_is_lost
             if self.failure is not None:
                 if now > self.failure.seen_at + self._grace:
                     self.end_process()

@@ -18,13 +18,12 @@ from meshwright.layout.mesh import Grid
 from meshwright.layout.placement import SUM, Partial, Split
 from meshwright.layout.reshard import Move, ReshardStep, arrivals, departures, plan_reshard
 from meshwright.layout.roles import AxisRole
+from meshwright.rules.kernels import SHORT_FLOATS
 
 Finish = Callable[[], list[Tensor]]
 """Waits for a move, and returns its results."""
 Landing = tuple[Tensor, list[Block]]
 """A buffer to receive into, and the blocks that must then be copied out of it."""
-
-_SHORT_FLOATS = (torch.float16, torch.bfloat16)
 
 
 def reshard_local(local: Tensor, source: Layout, target: Layout, terms: Any = None) -> Tensor:
@@ -100,7 +99,7 @@ class Mover:
         in_place: bool = False,
         terms: torch.dtype | None = None,
     ) -> None:
-        self._summed_in = torch.float32 if dtype in _SHORT_FLOATS else dtype
+        self._summed_in = torch.float32 if dtype in SHORT_FLOATS else dtype
         if terms and sums_narrowly(steps[0], device.type):
             self._summed_in = terms
         self._steps, self._rank, self._in_place = steps, rank, in_place

@@ -98,6 +98,10 @@ def group(ranks: tuple[int, ...]) -> Group:
     return _groups[ranks]
 
 
+def everyone() -> Group:
+    return group(tuple(range(world_size())))
+
+
 def meet(name: str, ranks: tuple[int, ...], value: Any) -> list[Any]:
     """The JSON value of each of `ranks`, outside the order of collectives. A name serves once.
 
@@ -129,7 +133,7 @@ def exchange(sends: Messages, receives: Messages, among: tuple[int, ...] | None 
     device = next((tensor.device for _, tensor in outgoing + incoming if tensor.is_cuda), None)
     if device is None:
         return _post(outgoing, incoming)
-    members = group(among or tuple(range(world_size())))
+    members = group(among) if among else everyone()
     if isinstance(members.connect(device), Nccl):
         return members.exchange(outgoing, incoming)
     staged = [(peer, torch.empty_like(tensor, device="cpu")) for peer, tensor in incoming]

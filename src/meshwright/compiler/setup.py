@@ -39,6 +39,8 @@ class Setup:
     is_resized: bool = False
     """Whether the program is to serve other sizes too, and so must not be tuned to its own."""
     inductor: bool = False
+    target: str | None = None
+    """For the planner: the kind of device, which the host that has made the graph may lack."""
 
     @property
     def grid(self) -> Grid:

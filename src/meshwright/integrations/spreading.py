@@ -142,8 +142,8 @@ class Spreader:
         self._choose(Mesh(**json.loads(axes)), plan)
         if world.rank() == 0:
             warnings.warn(
-                f"the planner chose {self.mesh} with {plan}, so a batch is {self.row_ranks} "
-                "times the size that was given for each device",
+                f"the planner chose {self.mesh} with {plan}. Unless split_batches is set, a batch "
+                f"is {self.row_ranks} times the size that was given for each device",
                 stacklevel=2,
             )
 

@@ -7,17 +7,20 @@ state. Its folder `meshwright` has the weights, the optimizer and the scheduler,
 from __future__ import annotations
 
 import contextlib
+import json
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers.trainer import OPTIMIZER_NAME, TRAINING_ARGS_NAME
+from transformers.trainer import OPTIMIZER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
 from meshwright.checkpoint.huggingface.adapters import is_wrapped
 from meshwright.checkpoint.huggingface.export import export
 from meshwright.checkpoint.load import load
 from meshwright.checkpoint.save import save
+from meshwright.comm import world
+from meshwright.comm.lifeline import can_restart
 from meshwright.errors import CheckpointError
 from meshwright.integrations.accelerator import shard_state, unwrapped_optimizer
 from meshwright.integrations.meta import pretrained_name
@@ -32,6 +35,14 @@ _OURS = "meshwright"
 class TrainerFiles(transformers.Trainer):
     def _spread(self) -> None:
         raise NotImplementedError
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
+        if resume_from_checkpoint is True:
+            everyone = world.everyone()
+            newest = everyone.all_gather_json(_newest_whole(Path(self.args.output_dir)))[0]
+            # A command that is to be restarted must also serve for the first start.
+            resume_from_checkpoint = newest or (None if can_restart() else True)
+        return super().train(resume_from_checkpoint, *args, **options)
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         folder = Path(output_dir or self.args.output_dir)
@@ -101,3 +112,13 @@ class TrainerFiles(transformers.Trainer):
                 "gradient_accumulation_steps: keep it the same, or set ignore_data_skip=True"
             )
         self.lr_scheduler.load_state_dict(extra["scheduler"])
+
+
+def _newest_whole(output: Path) -> str | None:
+    """Trainer writes its state last, so a folder without it was cut off while it was saved."""
+    folders = [f for f in output.glob("checkpoint-*") if f.name.partition("-")[2].isdecimal()]
+    for folder in sorted(folders, key=lambda f: -int(f.name.partition("-")[2])):
+        with contextlib.suppress(OSError, ValueError):
+            json.loads((folder / TRAINER_STATE_NAME).read_bytes())
+            return str(folder)
+    return None

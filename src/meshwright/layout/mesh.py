@@ -116,7 +116,8 @@ class Grid:
 
     def shares_for(self, role: AxisRole) -> tuple[float, ...]:
         """Of the one axis that has a role."""
-        return self.shares("".join(self.axes(role)))
+        (name,) = self.axes(role) or ("",)
+        return self.shares(name)
 
     def sharing(self, shares: Mapping[str, Sequence[float]]) -> Grid:
         for name, own in shares.items():

@@ -1,4 +1,4 @@
-"""What each axis of a training mesh does. Nothing below the command line knows an axis by name."""
+"""What each axis of a training mesh does. Only the commands and the planner know their names."""
 
 from enum import Flag, auto
 

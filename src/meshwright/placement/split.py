@@ -19,7 +19,7 @@ from meshwright.layout.cut import shared_sizes
 from meshwright.plan.patterns import is_inside
 from meshwright.plan.styles import SplitPoint
 
-Point = tuple[str, SplitPoint]
+Boundary = tuple[str, SplitPoint]
 _MEMORY_SHARE = 0.25
 """How much the weights' size counts in a stage's load, beside its time."""
 _WORTH_CUTTING_A_LAYER = 0.93
@@ -42,7 +42,7 @@ class Splitter:
                     for name in used:
                         self.first_use.setdefault(name, node.position)
 
-    def points(self, split: str | Mapping[str, SplitPoint], shares: list[float]) -> list[Point]:
+    def points(self, split: str | Mapping[str, SplitPoint], shares: list[float]) -> list[Boundary]:
         """`shares` has one for each stage."""
         if (stages := len(shares)) == 1:
             if isinstance(split, Mapping) or split != "auto":
@@ -52,7 +52,7 @@ class Splitter:
             return self._ordered(list(split.items()), stages)
         return self._balanced(shares) if split == "auto" else self._spread(split, shares)
 
-    def owners(self, points: list[Point]) -> dict[str, int]:
+    def owners(self, points: list[Boundary]) -> dict[str, int]:
         """Each parameter's stage: where it is first used, or else where its module lies."""
         starts = self._registered(points)
         order = {name: index for index, name in enumerate(self.modules)}
@@ -64,7 +64,7 @@ class Splitter:
             for name, _ in self.model.named_parameters()
         }
 
-    def _registered(self, points: list[Point]) -> list[int]:
+    def _registered(self, points: list[Boundary]) -> list[int]:
         names = list(self.modules)
         return [
             names.index(name)
@@ -119,7 +119,7 @@ class Splitter:
                 hint = f" (near names: {', '.join(near)})" if near else ""
                 self.refuse(f"the split names {name!r}, which is no module{hint}")
 
-    def _ordered(self, points: list[Point], stages: int) -> list[Point]:
+    def _ordered(self, points: list[Boundary], stages: int) -> list[Boundary]:
         self._check_names([name for name, _ in points])
         places = self._registered(points) if self.graph is None else self.running(points)
         if len(points) != stages - 1:
@@ -130,7 +130,7 @@ class Splitter:
                 self.refuse(f"the split at {[name for name, _ in points]} leaves a stage empty")
         return [points[index] for index in sorted(range(len(points)), key=places.__getitem__)]
 
-    def running(self, points: list[Point]) -> list[int]:
+    def running(self, points: list[Boundary]) -> list[int]:
         """The points' positions in the graph. A module that never runs is refused."""
         assert self.graph is not None
         places = boundaries(self.graph, points)
@@ -139,7 +139,7 @@ class Splitter:
                 self.refuse(f"the split names {name!r}, which never runs")
         return [place or 0 for place in places]
 
-    def _spread(self, prefix: str, shares: list[float]) -> list[Point]:
+    def _spread(self, prefix: str, shares: list[float]) -> list[Boundary]:
         self._check_names([prefix])
         layers = [
             f"{prefix}.{name}".lstrip(".") for name, _ in self.modules[prefix].named_children()
@@ -153,7 +153,7 @@ class Splitter:
         firsts = list(accumulate(sizes))[:-1]
         return self._ordered([(layers[first], SplitPoint.BEGINNING) for first in firsts], stages)
 
-    def _balanced(self, shares: list[float]) -> list[Point]:
+    def _balanced(self, shares: list[float]) -> list[Boundary]:
         names = self.candidates()
         if len(names) + 1 < (stages := len(shares)):
             self.refuse(f"the model gives {len(names) + 1} stages at most, not {stages}")
@@ -165,7 +165,7 @@ class Splitter:
         """Adds the modules inside layers before which a single activation is alive."""
         graph = self.graph
         assert graph is not None
-        learnt = graph.dependents(graph.sources(Source.PARAMETER).values())
+        learnt = graph.learnt()
         changes: Counter[int] = Counter()
         for value, users in graph.users().items():
             if value.node is not None and value in learnt:
@@ -181,7 +181,7 @@ class Splitter:
         ]
         return self._distinct_starts([calls[name] for name in names] + inner)
 
-    def _level(self, names: list[str], shares: list[float]) -> tuple[float, list[Point]]:
+    def _level(self, names: list[str], shares: list[float]) -> tuple[float, list[Boundary]]:
         """The heaviest stage's share of the load, and the cuts among `names` that give it."""
         assert self.graph is not None
         points = [(name, SplitPoint.BEGINNING) for name in names]

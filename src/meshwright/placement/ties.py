@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 import numpy
 
+from meshwright.capture.flops import flops
 from meshwright.capture.ir import Graph, Node, Role, Source, Value
 from meshwright.capture.signatures import signature_for
-from meshwright.compiler.pipeline.costs import flops
-from meshwright.rules.signature import Digit, Signature, Slot, Window
+from meshwright.rules.signature import Digit, DimPart, Signature, Window
 
 Labels = numpy.ndarray
 WeightDim = tuple[str, int]
@@ -113,7 +113,7 @@ class Ties:
             self._pass_on(node, signature, factor, traces)
 
     def _to_factor(
-        self, node: Node, signature: Signature, slots: tuple[Slot, ...], trace: LabelledDim
+        self, node: Node, signature: Signature, slots: tuple[DimPart, ...], trace: LabelledDim
     ) -> tuple[Hashable, Labels]:
         labels, slot = trace.labels, slots[-1]
         if isinstance(slot, Window):
@@ -200,7 +200,7 @@ class Ties:
                 )
         return LabelledDim(finest.origin, labels)
 
-    def _place(self, value: Value, dim: int, trace: LabelledDim, slot: Slot) -> None:
+    def _place(self, value: Value, dim: int, trace: LabelledDim, slot: DimPart) -> None:
         size, labels = value.shape[dim], trace.labels
         if isinstance(slot, Window):
             labels = labels[slot.start : slot.start + size]

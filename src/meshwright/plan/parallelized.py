@@ -63,3 +63,8 @@ def drawing(plan: Plan) -> Any:
 
 def parallel_state(model: torch.nn.Module) -> Parallel | None:
     return model.__dict__.get(ATTRIBUTE)
+
+
+def is_parallelized(model: torch.nn.Module) -> bool:
+    """Wholly or in part."""
+    return any(map(parallel_state, model.modules()))

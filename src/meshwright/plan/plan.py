@@ -13,10 +13,11 @@ from meshwright import limits
 from meshwright.errors import PlanError
 from meshwright.layout.placement import Replicate, Shard
 from meshwright.plan.styles import Colwise, Constrain, Rowwise, SequenceParallel, SplitPoint, Style
+from meshwright.schedule import builders
 
 FORMAT_VERSION = 2
 _SINCE_VERSION_2 = ("random", "shares")
-SCHEDULES = ("auto", "gpipe", "1f1b", "interleaved", "zero-bubble", "zero-bubble-v")
+SCHEDULES = ("auto", *builders.NAMES)
 _STORED = {
     kind.__name__: kind
     for kind in (Colwise, Rowwise, SequenceParallel, Constrain, Shard, Replicate)

@@ -12,7 +12,7 @@ from meshwright.layout.indices import IndexSet
 from meshwright.rules.call import OpCall, Operand, bind, leaves
 from meshwright.rules.masks import leaf_dims
 from meshwright.rules.signature import WHOLE, Digit, Dim, Kernel, Signature, Site, dim
-from meshwright.rules.table import rule
+from meshwright.rules.table import library, rule
 from meshwright.rules.tiles import Tile, TiledCall, causal_tiles, spanned_tiles
 
 KERNELS = [
@@ -27,9 +27,8 @@ KERNELS = [
 
 _OPERANDS = "Tensor query, Tensor key, Tensor value"
 _MASK = "Tensor? spans, Tensor[] leaves, str recipe, float? scale"
-_library = torch.library.Library("meshwright", "FRAGMENT")
-_library.define(f"tiled_attention({_OPERANDS}, {_MASK}) -> (Tensor, Tensor)")
-_library.define(
+library.define(f"tiled_attention({_OPERANDS}, {_MASK}) -> (Tensor, Tensor)")
+library.define(
     f"tiled_attention_backward(Tensor grad_out, {_OPERANDS}, Tensor out, Tensor logsumexp, {_MASK})"
     " -> (Tensor, Tensor, Tensor)"
 )
@@ -136,7 +135,7 @@ def _in_tiles(op: Any, tiles: list[Tile] | None, *args: Any, **kwargs: Any) -> A
 
 
 for _op in (tiled_attention, tiled_attention_backward):
-    _library.impl(op_name(_op), partial(_in_tiles, _op, None), "CompositeExplicitAutograd")
+    library.impl(op_name(_op), partial(_in_tiles, _op, None), "CompositeExplicitAutograd")
 
 
 def _attend(op: Any, position: int, picks: torch.Tensor | None, *args: Any, **kwargs: Any) -> Any:

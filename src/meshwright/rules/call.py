@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, NamedTuple
@@ -149,3 +149,13 @@ def written_arguments(op: OpOverload) -> tuple[str, ...]:
     """The names of the arguments that an op changes in place."""
     arguments = schema_of(op).arguments
     return tuple(a.name for a in arguments if a.alias_info is not None and a.alias_info.is_write)
+
+
+def pure_twin(op: OpOverload, packets: Iterable[Any]) -> Any:
+    """Among the overloads of `packets`, the one that takes an op's inputs and changes none."""
+
+    def inputs(overload: Any) -> list[tuple[str, str]]:
+        return [(a.name, str(a.type)) for a in schema_of(overload).arguments if not a.is_out]
+
+    twins = (getattr(packet, name) for packet in packets for name in packet.overloads())
+    return next((t for t in twins if not written_arguments(t) and inputs(t) == inputs(op)), None)

@@ -11,14 +11,13 @@ from meshwright.layout.placement import REPLICATE, Replicate, Shard
 from meshwright.layout.roles import AxisRole
 from meshwright.rules.call import OpCall
 from meshwright.rules.signature import Kernel, Signature, all_but
-from meshwright.rules.table import rule
+from meshwright.rules.table import library, rule
 
-_library = torch.library.Library("meshwright", "FRAGMENT")
-_library.define("constrain(Tensor tensor, int? dim, int[]? sizes) -> Tensor")
-_library.define("lay_out_like(Tensor tensor, Tensor model) -> Tensor")
-_library.define("constrain_rows(Tensor tensor) -> Tensor")
+library.define("constrain(Tensor tensor, int? dim, int[]? sizes) -> Tensor")
+library.define("lay_out_like(Tensor tensor, Tensor model) -> Tensor")
+library.define("constrain_rows(Tensor tensor) -> Tensor")
 for _name in ("constrain", "constrain_rows", "lay_out_like"):
-    _library.impl(_name, lambda tensor, *args: tensor.clone(), "CompositeExplicitAutograd")
+    library.impl(_name, lambda tensor, *args: tensor.clone(), "CompositeExplicitAutograd")
 
 constrain = torch.ops.meshwright.constrain.default
 """Shard `dim` over the tensor axis, or replicate there if it is None."""

@@ -13,18 +13,13 @@ from torch import Tensor
 from meshwright._torch import FakeTensor
 from meshwright.rules.call import OpCall
 from meshwright.rules.signature import WHOLE, Kernel, Signature, dim
-from meshwright.rules.table import rule
+from meshwright.rules.table import library, rule
 
-_library = torch.library.Library("meshwright", "FRAGMENT")
-_library.define(
+library.define(
     "head_loss(Tensor hidden, Tensor weight, Tensor? bias, Tensor target, int ignore_index, "
-    "Tensor? grad, bool[3] output_mask) -> (Tensor, Tensor, Tensor, Tensor)"
+    "Tensor? grad, bool[3] output_mask, int chunk_rows) -> (Tensor, Tensor, Tensor, Tensor)"
 )
 head_loss = torch.ops.meshwright.head_loss.default
-
-_CHUNK_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 29}
-_FEWEST_ROWS = 256
-"""Each chunk passes over the weight and its gradient, which must not cost more than its product."""
 
 
 def _head_loss(
@@ -35,6 +30,7 @@ def _head_loss(
     ignore_index: int,
     grad: Tensor | None,
     output_mask: list[bool],
+    chunk_rows: int,
 ) -> tuple[Any, ...]:
     """The sum of the rows' losses; and as far as wanted, the gradients of `hidden`, `weight` and
     `bias`, given that sum's. `weight` is [classes, features].
@@ -48,10 +44,9 @@ def _head_loss(
     grad_hidden = hidden.new_empty(hidden.shape) if output_mask[0] else None
     grad_weight: Any = None
     grad_bias = weight.new_zeros(len(weight), dtype=wide) if output_mask[2] else None
-    size = max(_FEWEST_ROWS, _CHUNK_ELEMENTS[hidden.device.type] // len(weight))
-    buffer = hidden.new_empty(min(size, len(hidden)), len(weight))
-    for start in range(0, max(1, len(hidden)), size):
-        rows = slice(start, start + size)
+    buffer = hidden.new_empty(min(chunk_rows, len(hidden)), len(weight))
+    for start in range(0, max(1, len(hidden)), chunk_rows):
+        rows = slice(start, start + chunk_rows)
         inputs, right = hidden[rows], classes[rows, None]
         scores = torch.mm(inputs, weight.t(), out=buffer[: len(inputs)])
         scores = (scores if bias is None else scores.add_(bias)).to(wide)
@@ -87,7 +82,7 @@ def _plus_product(
     return total.addmm_(left, right) if left.dtype == wide else total.to(wide).add_(left @ right)
 
 
-_library.impl("head_loss", _head_loss, "CompositeExplicitAutograd")
+library.impl("head_loss", _head_loss, "CompositeExplicitAutograd")
 
 
 @rule("meshwright::head_loss")

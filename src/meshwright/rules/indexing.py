@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from meshwright._torch import op_name
 from meshwright.layout.indices import IndexSet
@@ -26,7 +27,6 @@ from meshwright.rules.signature import (
 from meshwright.rules.table import rewrite, rule
 
 aten = torch.ops.aten
-Tensor = torch.Tensor
 
 
 @rule("embedding")

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from meshwright._torch import op_name
 from meshwright.layout.indices import IndexSet
@@ -14,7 +15,6 @@ from meshwright.rules.kernels import local_positions
 from meshwright.rules.signature import Dim, Kernel, Signature, Site, all_but, broadcast, dim
 from meshwright.rules.table import rewrite, rule
 
-Tensor = torch.Tensor
 NONE, MEAN, SUM = 0, 1, 2
 
 

@@ -19,10 +19,9 @@ from torch import Tensor
 from meshwright._torch import op_name
 from meshwright.rules.call import OpCall, leaves, map_leaves
 from meshwright.rules.signature import WHOLE, Dim, Signature, dim
-from meshwright.rules.table import rule
+from meshwright.rules.table import library, rule
 
-_library = torch.library.Library("meshwright", "FRAGMENT")
-_library.define("mask_spans(Tensor[] leaves, str recipe) -> Tensor")
+library.define("mask_spans(Tensor[] leaves, str recipe) -> Tensor")
 mask_spans = torch.ops.meshwright.mask_spans.default
 
 _TILE, _TILES_AT_ONCE = 128, 64
@@ -168,7 +167,7 @@ def find_spans(given: Sequence[Tensor], recipe: str) -> Tensor:
     return torch.stack([first, last, clear == last - first], 2).view(rows, -1, 3)[:, :queries]
 
 
-_library.impl("mask_spans", find_spans, "CompositeExplicitAutograd")
+library.impl("mask_spans", find_spans, "CompositeExplicitAutograd")
 
 
 def _tiled(size: int) -> Tensor:

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from meshwright._torch import op_name
 from meshwright.rules.call import OpCall, on_contiguous
@@ -14,7 +15,6 @@ from meshwright.rules.signature import WHOLE, Kernel, Signature, Site, all_but, 
 from meshwright.rules.table import rewrite, rule
 
 aten = torch.ops.aten
-Tensor = torch.Tensor
 
 
 @rule("_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data")

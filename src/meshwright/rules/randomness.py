@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy
 import torch
+from torch import Tensor
 
 from meshwright import _torch
 from meshwright._torch import op_name, outside_tracing
@@ -23,10 +24,9 @@ from meshwright.rules.factories import like as like_rule
 from meshwright.rules.kernels import index_tensor
 from meshwright.rules.native_random import Native, call_seeded, define_twin, draw_key, native_for
 from meshwright.rules.signature import Kernel, Signature, all_but
-from meshwright.rules.table import rewrite, rule
+from meshwright.rules.table import library, rewrite, rule
 
 aten = torch.ops.aten
-Tensor = torch.Tensor
 
 # The constants of SplitMix64 (Steele, Lea and Flood), as signed 64-bit integers.
 _INCREMENT = 0x9E3779B97F4A7C15 - 2**64
@@ -102,9 +102,6 @@ def _states(shape: Any, region: Region, device: torch.device) -> tuple[Tensor, T
         return outer.unsqueeze(-1), index_tensor(region[-1], device)[::width] * _INCREMENT, width
 
 
-_library = torch.library.Library("meshwright", "FRAGMENT")
-
-
 def _define(name: str, more: str, block: Any, result: torch.dtype | None = None) -> None:
     """An op whose kernel makes any block of its result from the block's indices."""
 
@@ -114,9 +111,9 @@ def _define(name: str, more: str, block: Any, result: torch.dtype | None = None)
     def fake(like: Tensor, key: Tensor, dtype: Any, *args: Any) -> Tensor:
         return like.new_empty(like.shape, dtype=result or dtype)
 
-    _library.define(f"{name}(Tensor like, Tensor key, ScalarType dtype{more}) -> Tensor")
-    _library.impl(name, whole, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"meshwright::{name}", fake, lib=_library)
+    library.define(f"{name}(Tensor like, Tensor key, ScalarType dtype{more}) -> Tensor")
+    library.impl(name, whole, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"meshwright::{name}", fake, lib=library)
 
     @rule(f"meshwright::{name}")
     def by_block(call: OpCall) -> Signature:

@@ -9,6 +9,7 @@ import torch
 
 from meshwright._torch import op_name
 from meshwright.rules.call import OpCall
+from meshwright.rules.kernels import SHORT_FLOATS
 from meshwright.rules.signature import WHOLE, Kernel, Signature, all_but
 from meshwright.rules.table import rule
 
@@ -46,7 +47,7 @@ def _decomposed(call: OpCall, function: Any) -> Signature:
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:
     """Half-precision kernels accumulate in fp32, so their decompositions must too."""
-    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+    return tensor.float() if tensor.dtype in SHORT_FLOATS else tensor
 
 
 @rule("sum")

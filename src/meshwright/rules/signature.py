@@ -35,8 +35,8 @@ class Window:
     total: int
 
 
-Slot = Digit | Window
-Dim = tuple[Slot, ...]
+DimPart = Digit | Window
+Dim = tuple[DimPart, ...]
 Dims = Sequence[Dim]
 WHOLE: Dim = ()
 

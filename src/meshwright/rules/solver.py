@@ -23,7 +23,7 @@ from meshwright.layout.reshard import Move, move_between
 from meshwright.layout.roles import AxisRole, role_of
 from meshwright.layout.storage import compute_layout
 from meshwright.rules.call import OpCall, Operand, written_arguments
-from meshwright.rules.signature import Digit, Dims, Signature, Slot, Window, all_but
+from meshwright.rules.signature import Digit, DimPart, Dims, Signature, Window, all_but
 from meshwright.rules.table import signature_of
 
 _TRAFFIC = {Move.ALL_REDUCE: 2.0, Move.REDUCE_SCATTER: 1.0, Move.ALL_GATHER: 1.0}
@@ -211,7 +211,7 @@ class _Axis:
                     if strategy and slot.factor not in self.signature.decomposed:
                         yield strategy
 
-    def _factor_cut(self, slot: Slot, cut: Cut) -> Cut | None:
+    def _factor_cut(self, slot: DimPart, cut: Cut) -> Cut | None:
         if isinstance(slot, Digit):
             return cut.project(slot.stride, cut.size if slot.size is None else slot.size)
         # Keep every window's cut, and deal out evenly what none of them covers.

@@ -17,6 +17,8 @@ Rule = Callable[[OpCall], Signature | None]
 """Returns None for arguments that it does not cover; the op then runs whole."""
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+library = torch.library.Library("meshwright", "FRAGMENT")
+"""Holds the ops that the rules and passes add."""
 TAGGED_POINTWISE = "<pointwise>"
 _rules: dict[str, Rule] = {}
 _rewrites: dict[str, Callable[..., Any]] = {}

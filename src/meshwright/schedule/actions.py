@@ -45,7 +45,7 @@ class Receive:
     transfer: Transfer
 
 
-Instruction = Action | Send | Receive
+ScheduleItem = Action | Send | Receive
 
 
 @dataclass(frozen=True)

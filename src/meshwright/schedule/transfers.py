@@ -8,13 +8,21 @@ even if each send and receive blocks until it is matched.
 from collections.abc import Iterable
 
 from meshwright.errors import PlanError
-from meshwright.schedule.actions import Action, Instruction, Kind, Receive, Schedule, Send, Transfer
+from meshwright.schedule.actions import (
+    Action,
+    Kind,
+    Receive,
+    Schedule,
+    ScheduleItem,
+    Send,
+    Transfer,
+)
 from meshwright.schedule.simulator import Costs, simulate
 
 
 def place_transfers(
     schedule: Schedule, edges: Iterable[tuple[int, int]], costs: Costs | None = None
-) -> tuple[tuple[Instruction, ...], ...]:
+) -> tuple[tuple[ScheduleItem, ...], ...]:
     """Each rank's actions, with a transfer for every microbatch of every edge between ranks.
 
     An edge (source stage, target stage) links the two stages' forwards if it points to a later
@@ -33,7 +41,7 @@ def place_transfers(
             events.append((timeline.end[action], Transfer(action, action._replace(stage=stage))))
     events.sort(key=lambda event: event[0])
 
-    lists: list[list[Instruction]] = [[] for _ in schedule.actions]
+    lists: list[list[ScheduleItem]] = [[] for _ in schedule.actions]
     for _, event in events:
         if isinstance(event, Action):
             lists[rank_of[event.stage]].append(event)

@@ -42,7 +42,7 @@ def _check_tensor(tensor: Any) -> None:
 
 
 def join_shards(local: Tensor, grid: Grid, placements: Requests) -> ShardedTensor:
-    everyone = world.group(tuple(range(world.world_size())))
+    everyone = world.everyone()
     reports = everyone.all_gather_json([list(local.shape), str(local.dtype), local.requires_grad])
     if len({(len(reports[rank][0]), reports[rank][1]) for rank in grid.ranks}) > 1:
         raise LayoutError(f"the shards differ in dtype or number of dims: {_listed(reports, grid)}")

@@ -13,7 +13,7 @@ from meshwright import _torch
 from meshwright.errors import InexactError
 from meshwright.layout.layout import Layout
 from meshwright.layout.placement import Split
-from meshwright.rules.call import bind, leaves, map_leaves, written_arguments
+from meshwright.rules.call import bind, leaves, map_leaves, pure_twin, written_arguments
 from meshwright.rules.native_random import SEEDED
 from meshwright.rules.pointwise import pointwise
 from meshwright.rules.solver import meets_activation
@@ -281,6 +281,8 @@ def _view_in_place(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if name not in ("squeeze_", "unsqueeze_", "t_", "transpose_", "as_strided_", "detach_"):
         if name == "resize_" and tuple(args[1]) == tensor.shape:
             return tensor
+        if name == "set_" and len(args) == 2 and args[1] is tensor:  # as a new parametrization does
+            return tensor
         raise InexactError(f"{op} would change the memory of a sharded tensor: make a new one")
     view = twin(*args, **kwargs)  # type: ignore[misc]
     _torch.restride_wrapper(tensor, view)
@@ -304,11 +306,4 @@ def _into_out(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 @cache
 def _without_out(op: Any) -> Any:
-    def inputs(overload: Any) -> list[tuple[str, str]]:
-        arguments = _torch.schema_of(overload).arguments
-        return [
-            (argument.name, str(argument.type)) for argument in arguments if not argument.is_out
-        ]
-
-    twins = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
-    return next((t for t in twins if not written_arguments(t) and inputs(t) == inputs(op)), None)
+    return pure_twin(op, [op.overloadpacket])

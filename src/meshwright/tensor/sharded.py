@@ -421,7 +421,7 @@ def lay_out_gradient(leaf: ShardedTensor) -> None:
         leaf.register_hook(GradientLayout(leaf))
 
 
-def lay_out_like(leaf: Tensor) -> None:
+def lay_out_assigned_gradient(leaf: Tensor) -> None:
     """Give a gradient that was assigned, and so passed no hook, its leaf's layout."""
     if not isinstance(leaf, ShardedTensor) or (grad := leaf.grad) is None:
         return

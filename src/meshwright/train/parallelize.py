@@ -31,7 +31,12 @@ from meshwright.layout.mesh import Grid, Mesh
 from meshwright.layout.roles import AxisRole
 from meshwright.placement.arrange import arrange, needs_graph, recomputed_modules
 from meshwright.plan.optimizers import JointOptimizer, Optimizers, joined, members_of
-from meshwright.plan.parallelized import ATTRIBUTE, LossScale, Parallel, parallel_state
+from meshwright.plan.parallelized import (
+    ATTRIBUTE,
+    LossScale,
+    Parallel,
+    is_parallelized,
+)
 from meshwright.plan.plan import Plan
 from meshwright.tensor import order, outside
 from meshwright.tensor.sharded import ShardedTensor
@@ -150,7 +155,7 @@ def _check_arguments(model: Any, optimizer: Any, mesh: Any, plan: Any) -> None:
                 f"parallelize(model, optimizer, mesh, plan): {name} must be {description}, "
                 f"not {type(given).__name__}"
             )
-    if any(parallel_state(module) for module in model.modules()):
+    if is_parallelized(model):
         raise MeshwrightError("the model is parallelized already; for another mesh, save and load")
     if any(isinstance(member, torch.optim.SparseAdam) for member in members_of(optimizer)):
         raise PlanError("SparseAdam needs sparse gradients, which cannot be sharded: use Adam")

@@ -30,7 +30,7 @@ from meshwright.errors import MeshwrightError
 from meshwright.plan.optimizers import Optimizers, joined
 from meshwright.plan.parallelized import drawing
 from meshwright.tensor import order
-from meshwright.tensor.sharded import lay_out_like, plain
+from meshwright.tensor.sharded import lay_out_assigned_gradient, plain
 from meshwright.train.accumulation import (
     accumulating,
     add_gradients,
@@ -220,7 +220,7 @@ class TrainStep:
             (loss * state.loss_scale.scale if state.loss_scale else loss).backward()
         with torch.no_grad():
             for parameter in self._update.parameters:  # a hook may have assigned one
-                lay_out_like(parameter)
+                lay_out_assigned_gradient(parameter)
         return result
 
     def _accumulate_eagerly(self, loss: Tensor) -> None:

@@ -19,7 +19,7 @@ from meshwright.comm import world
 from meshwright.eager.agreement import generator_states
 from meshwright.errors import CaptureError, MeshwrightError
 from meshwright.layout.mesh import Grid, Mesh
-from meshwright.plan.parallelized import DTYPES, parallel_state
+from meshwright.plan.parallelized import DTYPES, is_parallelized, parallel_state
 from meshwright.plan.plan import Plan
 from meshwright.tensor.nested import map_tensors
 from meshwright.tensor.sharded import full_of
@@ -86,7 +86,7 @@ def verify(
 def _check_arguments(model: Any, mesh: Any, plan: Any) -> None:
     if not (isinstance(model, nn.Module) and isinstance(mesh, Mesh) and isinstance(plan, Plan)):
         raise MeshwrightError("verify(model, batch, mesh, plan) takes a module, a Mesh and a Plan")
-    if any(parallel_state(module) for module in model.modules()):
+    if is_parallelized(model):
         raise MeshwrightError("verify needs the plain model: call it before parallelize")
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise MeshwrightError("verify compares gradients, but no parameter requires grad")

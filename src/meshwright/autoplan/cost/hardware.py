@@ -87,6 +87,10 @@ class Hardware:
         object.__setattr__(self, "speeds", tuple(self.speeds))
         object.__setattr__(self, "memories", tuple(map(math.ceil, self.memories)))
 
+    @property
+    def is_even(self) -> bool:
+        return not (self.speeds or self.memories)
+
     def speed_of(self, rank: int) -> float:
         """Ranks beyond those that there are repeat the list."""
         return self.speeds[rank % len(self.speeds)] if self.speeds else 1

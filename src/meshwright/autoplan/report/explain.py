@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from meshwright.autoplan.auto import Planned
@@ -9,7 +10,7 @@ from meshwright.autoplan.search.choices import Choice
 from meshwright.autoplan.search.search import mesh_of
 from meshwright.autoplan.units import memory_text, shares_text, size_text, time_text
 
-Row = Sequence[str]
+Cells = Sequence[str]
 BEST_HEADINGS = ("mesh", "plan", "step", "memory", "traffic", "verdict")
 LOSER_HEADINGS = ("mesh", "plan", "why not")
 _CAUSES = {
@@ -42,8 +43,8 @@ def verdict(planned: Planned, choice: Choice) -> str:
     return f"{slower:.0%} slower: {_CAUSES[cause]}" if slower >= 0.005 else "as quick, within 1%"
 
 
-def best_rows(planned: Planned, count: int) -> list[Row]:
-    rows: list[Row] = []
+def best_rows(planned: Planned, count: int) -> list[Cells]:
+    rows: list[Cells] = []
     for choice in planned.findings.ranking()[:count]:
         own = planned.findings.predictions[choice]
         figures = time_text(own.seconds), size_text(own.peak), size_text(own.traffic)
@@ -51,7 +52,7 @@ def best_rows(planned: Planned, count: int) -> list[Row]:
     return rows
 
 
-def loser_rows(planned: Planned, shown: int, count: int) -> list[Row]:
+def loser_rows(planned: Planned, shown: int, count: int) -> list[Cells]:
     """Plain data parallelism, the winner's nearest rivals on its mesh, and other meshes' hopes."""
     findings, devices = planned.findings, planned.predictor.cluster.devices
     listed = findings.ranking()[:shown]
@@ -82,7 +83,8 @@ def scope(planned: Planned) -> str:
         f"each; {len(findings.bounds):,} plans were bounded and {len(findings.predictions)} "
         "predicted. Memory and traffic are those of the busiest device."
     )
-    return text + " The search stopped at its limit of work." * findings.is_cut_short
+    gap = max(1, math.ceil(100 * findings.gap - 1e-6))
+    return f"{text} The chosen step is within {gap}% of the best that any of them could reach."
 
 
 def explanation(planned: Planned, count: int) -> str:
@@ -99,6 +101,6 @@ def explanation(planned: Planned, count: int) -> str:
     return "\n\n".join(paragraphs)
 
 
-def _table(rows: list[Row]) -> str:
+def _table(rows: list[Cells]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

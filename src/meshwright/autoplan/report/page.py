@@ -105,7 +105,7 @@ def _cell(text: str) -> str:
     return f'<td class="figure">{escape(text)}</td>' if is_figure else _tag("td", text)
 
 
-def _table(headings: explain.Row, rows: Iterable[explain.Row]) -> str:
+def _table(headings: explain.Cells, rows: Iterable[explain.Cells]) -> str:
     lines = ["".join(_tag("th", cell) for cell in headings)]
     lines += ["".join(map(_cell, row)) for row in rows]
     return f'<div class="wide"><table><tr>{"</tr><tr>".join(lines)}</tr></table></div>'
@@ -115,7 +115,7 @@ def _axes(choice: Choice) -> tuple[str, ...]:
     return "tp", *(name for name in ("ep", "cp") if name in choice.mesh.axes), "dp"
 
 
-def _weight_rows(planned: Planned) -> list[explain.Row]:
+def _weight_rows(planned: Planned) -> list[explain.Cells]:
     """Weights that differ only in their layer's number, and are cut alike, share a row."""
     predictor, choice = planned.predictor, planned.choice
     flat = replace(choice, pp=1, sequence=False)

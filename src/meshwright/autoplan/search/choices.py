@@ -112,7 +112,7 @@ class Space:
     """Settings of `Choice` that the user has made."""
     experts: int = 1
     """How many a layer of the model has."""
-    has_unequal_memory: bool = False
+    has_unequal_devices: bool = False
 
     def __post_init__(self) -> None:
         assert set(self.fixed) <= {each.name for each in fields(Choice)}
@@ -178,7 +178,7 @@ class Space:
                 "sequence": mesh.tp > 1,
                 "microbatches": self._counts(mesh)[-1],
                 "recompute": self.recomputes[-1],
-                "levels_memory": mesh.pp > 1 or self.has_unequal_memory,
+                "levels_memory": mesh.pp > 1 or self.has_unequal_devices,
             }
             choice = replace(mesh, **{**settings, **self.fixed})
             if choice.stages <= self.parts:

@@ -41,7 +41,7 @@ from meshwright.schedule.actions import Kind
 _SMALL_PROGRAM, _LARGE_PROGRAM = 4000, 60000
 """Nodes times microbatches: up to the first a program is always replayed whole, and up to the
 second where its memory comes close to the limit."""
-_CLOSE = 0.15
+_CLOSE, _CLOSE_AT_MOST = 0.15, 1 << 30
 _BUBBLES = {"interleaved": 1 / 2, "zero-bubble": 1 / 3, "zero-bubble-v": 1 / 6}
 """As shares of that of 1F1B."""
 
@@ -172,7 +172,7 @@ class Predictor:
         """As if all that can overlap did, and the lighter stages' slack filled the bubble."""
         floor, cluster = self._floor(choice), self.mean
         dp, pp, count, zero = choice.storing_ranks, choice.pp, choice.microbatches, choice.zero
-        is_even = not (self.cluster.speeds or self.cluster.memories)
+        is_even = self.cluster.is_even
         rows = self.rows / choice.data_ranks
         rows = (math.ceil(rows) if is_even else rows) / choice.cp
         weights = sum(floor.weights) / pp
@@ -220,8 +220,7 @@ class Predictor:
 
     def shares(self, choice: Choice) -> Shares:
         cluster = self.cluster
-        by_memory = choice.levels_memory and cluster.memories
-        return shares_of(choice.grid, by_memory or cluster.speeds)
+        return shares_of(choice.grid, cluster.memories if choice.levels_memory else cluster.speeds)
 
     def grid(self, choice: Choice) -> Grid:
         return choice.grid.sharing(self.shares(choice))
@@ -270,8 +269,7 @@ class Predictor:
     def _critical(self, choice: Choice) -> Iterator[tuple[int | None, list[Hardware]]]:
         """The places in a stage that are costed, each with its device on every pipeline rank."""
         grid, cluster = self.grid(choice), self.cluster
-        is_even = not (cluster.speeds or cluster.memories)
-        for place in [None] if is_even else critical_places(grid, cluster):
+        for place in [None] if cluster.is_even else critical_places(grid, cluster):
             ranks = [grid.stage(at).ranks[place or 0] for at in range(choice.pp)]
             yield place, [cluster.all_like(rank, choice.ranks) for rank in ranks]
 
@@ -317,7 +315,7 @@ class Predictor:
         prediction = self.scaled(choice)
         self.effort += sum(len(rank.spans) for rank in prediction.ranks) // 4
         # Buckets that span layers are what a shortened model gets wrong.
-        margin = _CLOSE * prediction.fullest.device.memory
+        margin = min(_CLOSE * prediction.fullest.device.memory, _CLOSE_AT_MOST)
         is_close = -margin - 4 * BUCKET_BYTES <= prediction.excess <= margin
         if prediction.seconds < to_beat and is_close and nodes <= _LARGE_PROGRAM:
             return self.replayed(choice)

@@ -15,11 +15,12 @@ from meshwright.autoplan.search.predictor import Bound, Predictor
 from meshwright.autoplan.units import memory_text, size_text
 from meshwright.capture.garbage import collecting_once
 from meshwright.errors import MeshwrightError, PlanError
+from meshwright.layout.roles import ROLES
 
 _EFFORT = 300_000
 """In nodes looked at: about a minute's work."""
-_TIE = 0.99
-"""A bound this near the best prediction is not worth following."""
+_TIES = 1.01, 1.05
+"""A choice that cannot win by this factor is not followed: at first, and after half the effort."""
 _MOST_DEVICES = 8192
 
 
@@ -31,8 +32,13 @@ class Findings:
     predictions: dict[Choice, Prediction] = field(default_factory=dict)
     refusals: dict[Choice, str] = field(default_factory=dict)
     best_by_mesh: dict[Choice, Choice] = field(default_factory=dict)
-    is_cut_short: bool = False
-    """Whether the effort ran out while some bounds were still below the best prediction."""
+    least_open: float = math.inf
+    """The lowest bound of the choices that were not followed, and might lead to one that fits."""
+
+    @property
+    def gap(self) -> float:
+        """The share by which the best step that was found may be longer than the best of all."""
+        return max(0.0, self.predictions[self.ranking()[0]].seconds / self.least_open - 1)
 
     def ranking(self) -> list[Choice]:
         """Each mesh's quickest choice that fits, the quickest first."""
@@ -52,9 +58,7 @@ class Findings:
 
 
 def mesh_of(choice: Choice) -> Choice:
-    return Choice(
-        choice.dp, choice.pp, choice.tp, replica=choice.replica, ep=choice.ep, cp=choice.cp
-    )
+    return Choice(**{name: getattr(choice, name) for name in ROLES})
 
 
 class Search:
@@ -73,14 +77,16 @@ class Search:
             self._offer(choice)
         while self._queue:
             place, _, choice = heapq.heappop(self._queue)
-            seconds = findings.bounds[choice].seconds / _TIE
+            bound, effort = findings.bounds[choice], self.predictor.effort
             best = [findings.predictions[each].seconds for each in findings.ranking()]
-            if seconds >= min([findings.seconds_on(mesh_of(choice)), *best[meshes - 1 :]]):
-                continue
-            if self.predictor.effort > _EFFORT and findings.predictions:
-                could_fit = findings.bounds[choice].memory <= findings.limit
-                could_fit |= any(self.space.leaner(choice))
-                findings.is_cut_short |= could_fit and seconds < min(best, default=math.inf)
+            # The runners-up are only for comparison, and get the first half of the effort.
+            is_late = effort > _EFFORT / 2
+            rivals = best[0 if is_late else meshes - 1 :]
+            to_beat = min([findings.seconds_on(mesh_of(choice)), *rivals])
+            is_spent = effort > _EFFORT and bool(findings.predictions)
+            if is_spent or bound.seconds * _TIES[is_late] >= to_beat:
+                if bound.memory <= findings.limit or any(self.space.leaner(choice)):
+                    findings.least_open = min(findings.least_open, bound.seconds)
             elif (likely := self._likely_seconds(choice)) > place:
                 heapq.heappush(self._queue, (likely, next(self._order), choice))
             else:

@@ -96,7 +96,7 @@ class Workload:
             warnings.simplefilter("ignore")
             # Costs are scaled up by microbatch, which a loss that waits for them all would upset.
             setup = replace(setup, shards_update=self.shards_update, is_exact=False)
-            return compile_step(graph, setup)
+            return compile_step(graph, replace(setup, target=self.target))
 
 
 @contextlib.contextmanager

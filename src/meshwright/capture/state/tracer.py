@@ -199,7 +199,7 @@ class _Frame:
         journal, frame, name = self.journal, self.frame, chain.root
         reads = not chain.stores or bool(chain.steps)
         if chain.scope is Scope.CELL and name != "__class__":
-            self._note_cells(name, variables.get(name, ABSENT), reads)
+            self._note_cells(name, reads)
             return frame.f_locals.get(name, ABSENT)
         if chain.scope is Scope.IMPORT:
             package = frame.f_globals.get("__package__")
@@ -224,7 +224,7 @@ class _Frame:
             return frame.f_globals
         return journal.item(frame.f_builtins, name)
 
-    def _note_cells(self, name: str, value: Any, reads: bool) -> None:
+    def _note_cells(self, name: str, reads: bool) -> None:
         """A frame does not show its function, so all known functions with its code count."""
         journal, code = self.journal, self.frame.f_code
         if code not in journal.functions and code not in self.tracer.nested_code:

@@ -15,7 +15,7 @@ from meshwright.cli.data.conversations import Conversation
 from meshwright.cli.data.text import require_whole_characters
 from meshwright.errors import MeshwrightError, first_line
 
-Span = tuple[int, int]
+TextSpan = tuple[int, int]
 
 # Letters and digits pass through every filter of a template, even `tojson`.
 _MARK = "Zq7mesh{}wright9qZ"
@@ -55,7 +55,7 @@ class ChatTemplate:
         is_open = not after_last.strip()
         self._appended = (closings[0] if closings else tokenizer.eos_token or "") if is_open else ""
 
-    def render(self, chat: Conversation) -> tuple[str, list[Span]]:
+    def render(self, chat: Conversation) -> tuple[str, list[TextSpan]]:
         """The text, and where in it the turns to learn are."""
         text = self._render(chat, ())
         require_whole_characters(text, chat.where)
@@ -76,7 +76,7 @@ class ChatTemplate:
 
     def _turn(
         self, text: str, chat: Conversation, index: int, ends: dict[int, int], cursor: int
-    ) -> Span | None:
+    ) -> TextSpan | None:
         message, own = chat.messages[index], ends.get(index)
         before = (end for at, end in ends.items() if at < index and end <= (own or end))
         cursor = max(cursor, max(before, default=0))
@@ -133,7 +133,7 @@ class ChatTemplate:
             ) from error
 
 
-def _checked(span: Span | None, text: str, message: dict[str, Any], where: str) -> Span:
+def _checked(span: TextSpan | None, text: str, message: dict[str, Any], where: str) -> TextSpan:
     if span is None:
         raise MeshwrightError(f"{where}: cannot find this turn in what the chat template writes")
     for call in message.get("tool_calls", ()):

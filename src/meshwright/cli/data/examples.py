@@ -8,7 +8,7 @@ from meshwright.cli.data.conversations import Conversation, conversation, shown
 from meshwright.cli.data.files import DataFile
 from meshwright.cli.data.kind import is_json, is_table
 from meshwright.cli.data.text import Piece, blocks, cut, opened, require_whole_characters
-from meshwright.cli.launch import say
+from meshwright.cli.messages import say
 from meshwright.errors import MeshwrightError
 
 _HEAD_LENGTH = 1 << 20

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from meshwright.checkpoint.slots import listed
-from meshwright.cli.launch import say
+from meshwright.cli.messages import say
 from meshwright.cli.pretrained import require_extra
 from meshwright.errors import MeshwrightError, first_line
 

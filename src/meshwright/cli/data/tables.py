@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TextIO
 from meshwright import limits
 from meshwright.cli.data.files import DataFile, library
 from meshwright.cli.data.text import blocks
-from meshwright.cli.launch import say
+from meshwright.cli.messages import say
 from meshwright.errors import MeshwrightError, first_line
 
 _ROWS_AT_ONCE = 256

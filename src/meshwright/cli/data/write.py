@@ -18,7 +18,7 @@ from meshwright.cli.data.files import DataSource, unpacked
 from meshwright.cli.data.isolation import why_not_isolated
 from meshwright.cli.data.packing import RowFiller
 from meshwright.cli.data.tokens import DTYPE, document_tokens
-from meshwright.cli.launch import say
+from meshwright.cli.messages import say
 from meshwright.cli.recipe import Recipe
 from meshwright.cli.run_folder import RowKind
 from meshwright.errors import MeshwrightError

@@ -15,9 +15,9 @@ import torch
 
 from meshwright.capture.ir import Builtin, Graph, Node, Sink, Value
 from meshwright.comm.buckets import BUCKET_BYTES, fill_buckets
-from meshwright.compiler.rewrites.widen import SHORT_FLOATS
 from meshwright.compiler.setup import Setup
 from meshwright.layout.reshard import Move
+from meshwright.rules.kernels import SHORT_FLOATS
 
 _ALONE_ON_CPU = 256 << 10
 """Above this many bytes, packing a CPU tensor costs more than a collective of its own."""
@@ -31,10 +31,6 @@ class _Bucket:
     members: list[Node] = field(default_factory=list)
     followers: list[Node] = field(default_factory=list)
     ticket: Value | None = None
-
-
-def _is_collective(node: Node) -> bool:
-    return node.op is Builtin.RESHARD and node.step.move.communicates
 
 
 def _bytes(node: Node) -> int:
@@ -76,7 +72,7 @@ def _weight_gathers(graph: Graph) -> list[Node]:
     same: dict[Value, Value] = {}
     for node in graph.nodes:
         node.substitute(same)
-        if _is_collective(node) and node.operands[0].node is None and node.made[0].is_weight:
+        if node.is_collective and node.operands[0].node is None and node.made[0].is_weight:
             last = gathers[-1] if gathers else None
             if last and (last.operands, last.step) == (node.operands, node.step):
                 same[node.made[0]] = last.made[0]
@@ -145,7 +141,7 @@ class _Reductions:
         self.running: list[_Bucket] = []
         self.deferrable = self._deferrable_nodes()
         reductions = [
-            node for node in graph.nodes if node in self.deferrable and _is_collective(node)
+            node for node in graph.nodes if node in self.deferrable and node.is_collective
         ]
         self.bucket_of: dict[Node, _Bucket] = {}
         for members in fill_buckets(reductions, size=_bytes, key=_kind):
@@ -185,7 +181,7 @@ class _Reductions:
                 self._begin(filling)
                 while len(self.running) > 2:
                     self._finish(self.running[0])
-        elif _is_collective(node):
+        elif node.is_collective:
             start = _start([node])
             self.nodes += [start, _wait([node], start.made[0])]
         else:

@@ -17,10 +17,10 @@ from torch import Tensor
 from meshwright.capture.ir import Builtin, Graph, Node, Value
 from meshwright.compiler.setup import Setup
 from meshwright.layout.placement import Partial
+from meshwright.rules.losses import MEAN
 
 aten = torch.ops.aten
-_MEAN = 1
-Kernel = Callable[..., Tensor]
+FusedKernel = Callable[..., Tensor]
 """Takes whether it may overwrite its first operand, and then the node's arguments."""
 
 
@@ -44,7 +44,7 @@ def fuse(graph: Graph, setup: Setup) -> None:
     graph.nodes = nodes
 
 
-def _match(first: Node, second: Node) -> tuple[Kernel, tuple[Any, ...]] | None:
+def _match(first: Node, second: Node) -> tuple[FusedKernel, tuple[Any, ...]] | None:
     between = first.made[0]
     if first.op is aten.mm.default and (total := _other_term(second, between)):
         return add_product, (total, *first.args)
@@ -66,7 +66,7 @@ def _match(first: Node, second: Node) -> tuple[Kernel, tuple[Any, ...]] | None:
         given, log_probabilities, along, dtype = second.args
         is_by_row = len(between.shape) == 2 and along in (1, -1) and not between.placed.cuts(1)
         if is_by_row and given is between and weight is None and dtype == between.dtype:
-            divisor = count if reduction == _MEAN else None
+            divisor = count if reduction == MEAN else None
             return cross_entropy_backward, (log_probabilities, grad, target, ignored, divisor)
     return None
 

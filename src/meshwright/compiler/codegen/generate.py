@@ -51,7 +51,7 @@ def generate(
 
     last_use: dict[Value, int] = {}
     for index, node in enumerate(nodes):
-        started = node.operands[0].node if node.op is Builtin.WAIT else None
+        started = node.awaited
         held = started.operands if started and started.op is Builtin.SEND else ()
         last_use |= dict.fromkeys((*node.made, *node.operands, *held), index)
     freed: dict[int, list[Value]] = {}

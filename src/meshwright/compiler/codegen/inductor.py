@@ -84,14 +84,14 @@ def compile_regions(graph: Graph, regions: list[list[Node]], lowering: Lowering)
         needed = [v for v in made if v in outputs or not inside.issuperset(users.get(v, ()))]
         makers = [value.node for value in needed]
         region = body[0].serving(Builtin.REGION, [given], needed, body=body)
-        region.kernel = _Region(given, body, needed, lowering)
+        region.kernel = _CompiledRegion(given, body, needed, lowering)
         for value, maker in zip(needed, makers, strict=True):
             value.node = maker
         replaced |= dict.fromkeys(body) | {body[0]: region}
     graph.nodes = [kept for node in graph.nodes if (kept := replaced.get(node, node))]
 
 
-class _Region:
+class _CompiledRegion:
     def __init__(
         self, given: list[Value], body: list[Node], needed: list[Value], lowering: Lowering
     ) -> None:

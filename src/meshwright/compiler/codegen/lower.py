@@ -72,7 +72,7 @@ class Lowering:
         self.last_use: dict[Value, Node | None] = {}
         for node in graph.nodes:
             # A collective reads its operands until it is waited for.
-            started = node.operands[0].node if node.op is Builtin.WAIT else None
+            started = node.awaited
             for value in (*node.operands, *(started.operands if started else ())):
                 self.last_use |= dict.fromkeys(self.memories[value], node)
         for value in graph.outputs.values():
@@ -199,7 +199,7 @@ def _takes_any_strides(node: Node) -> bool:
 
 def _is_collected(node: Node) -> bool:
     """The one result of a collective on an axis, which has a buffer to itself."""
-    start = node.operands[0].node if node.op is Builtin.WAIT else None
+    start = node.awaited
     return start is not None and len(node.made) == 1 and start.step.axis is not None
 
 

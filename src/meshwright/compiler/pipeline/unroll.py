@@ -126,7 +126,7 @@ class _Unroller:
             made.layout = on_ranks(value.placed, self.grids[self.here], microbatch)
             made.shape = made.layout.shape
             self.made[self._key(value, microbatch)] = made
-        if node.op is Builtin.RESHARD and node.step.move.communicates:
+        if node.is_collective:
             copy.steps = (
                 replace(node.step, source=operands[0].placed, target=copy.made[0].placed),
             )

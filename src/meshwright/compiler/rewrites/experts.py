@@ -22,14 +22,18 @@ aten = torch.ops.aten
 
 
 def route_experts(graph: Graph, setup: Setup) -> None:
-    found = erase_sorts(graph)
+    # On its own: a sort's indices are gone after it, so no other replacement may hold on to them.
+    if erased := erase_sorts(graph):
+        replace_nodes(graph, erased)
+    found: dict[Node, Replacement] = {}
     for node in graph.nodes:
         if node.op is aten.bmm.default:
             found |= _batched_product(node)
-        elif node.op is aten.index_put.default and node not in found:
+        elif node.op is aten.index_put.default:
             found |= _batched_gradient(node)
     if found:
         replace_nodes(graph, found)
+    if erased or found:
         _transpose_operands(graph)
 
 
@@ -79,10 +83,19 @@ def _swaps_matrices(node: Node) -> bool:
 
 
 def _stripped(matrices: Value) -> tuple[Value, bool]:
-    """What they are before transposes and conversions, and whether that is their transpose."""
-    is_transposed = False
-    while (node := matrices.node) and (_swaps_matrices(node) or _only_converts(node)):
-        matrices, is_transposed = node.operands[0], is_transposed != _swaps_matrices(node)
+    """What they are before transposes and a conversion, and whether that is their transpose.
+
+    Only one, which the caller makes again: a second may round, as simulated quantization does.
+    """
+    is_transposed = is_converted = False
+    while node := matrices.node:
+        if _swaps_matrices(node):
+            is_transposed = not is_transposed
+        elif _only_converts(node) and not is_converted:
+            is_converted = True
+        else:
+            break
+        matrices = node.operands[0]
     return matrices, is_transposed
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from meshwright.capture.ir import Graph, Node, Role, Sink, Source, Value
+from meshwright.capture.ir import Graph, Node, Role, Sink, Value
 from meshwright.compiler.setup import Setup
 from meshwright.layout.roles import AxisRole
 from meshwright.rules.head import head_loss
@@ -20,6 +20,9 @@ from meshwright.rules.losses import MEAN, NONE
 
 aten = torch.ops.aten
 _FEWEST_CLASSES = 4096
+_CHUNK_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 29}
+_FEWEST_ROWS = 256
+"""Each chunk passes over the weight and its gradient, which must not cost more than its product."""
 
 
 def chunk_head(graph: Graph, setup: Setup) -> None:
@@ -30,7 +33,8 @@ def chunk_head(graph: Graph, setup: Setup) -> None:
         is_large = len(scores.shape) == 2 and scores.shape[1] >= _FEWEST_CLASSES
         is_plain = weights is None and reduction != NONE and target.dtype == torch.int64
         if is_large and is_plain and scores.dtype.itemsize >= 4 and scores.numel:
-            _Head(graph, node).fuse()
+            elements = _CHUNK_ELEMENTS[setup.target or scores.device.type]
+            _Head(graph, node).fuse(max(_FEWEST_ROWS, elements // scores.shape[1]))
 
 
 class _Head:
@@ -39,7 +43,7 @@ class _Head:
         self.inside = {loss}
         """The nodes that the one op stands for."""
 
-    def fuse(self) -> None:
+    def fuse(self, chunk_rows: int) -> None:
         scores, target, _, reduction, ignored = self.loss.args
         softmax = scores.node
         if softmax is None or softmax.op is not aten._log_softmax.default:
@@ -57,7 +61,7 @@ class _Head:
         made = [self.loss.made[0], self.loss.made[1], *filter(None, grads)]
         hidden_values = {value for node in self.inside for value in node.made} - set(made)
         readers = {user for value in hidden_values for user in self.users.get(value, ())}
-        learnt = self.graph.dependents(self.graph.sources(Source.PARAMETER).values())
+        learnt = self.graph.learnt()
         is_private = readers <= self.inside and hidden_values.isdisjoint(
             self.graph.outputs.values()
         )
@@ -81,7 +85,8 @@ class _Head:
             grad = add(aten.div.Tensor, grad, count, like=grad.twin())
         weight = add(aten.t.default, transposed, like=transposed.twin(shape=transposed.shape[::-1]))
         total = loss.twin() if reduction == MEAN else loss
-        args = hidden, weight, bias, target, ignored, grad, [each is not None for each in grads]
+        wanted = [each is not None for each in grads]
+        args = hidden, weight, bias, target, ignored, grad, wanted, chunk_rows
         nodes.append(product.serving(head_loss, args, [total, *grads], stage=self.loss.stage))
         if reduction == MEAN:
             add(aten.div.Tensor, total, count, like=loss)

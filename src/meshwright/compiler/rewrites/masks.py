@@ -163,7 +163,9 @@ class _Reader:
         queries, keys = self.sizes
         if queries != keys:
             return False
-        first, last, is_clear = find_spans(_evaluated(self.nodes, self.leaves), recipe).unbind(2)
+        leaves = _evaluated(self.nodes, self.leaves)
+        leaves = [leaf[:1] if (leaf == leaf[:1]).all() else leaf for leaf in leaves]  # like rows
+        first, last, is_clear = find_spans(leaves, recipe).unbind(2)
         ends = torch.arange(1, keys + 1, device=_CPU)
         return bool(((first == 0) & (last == ends) & (is_clear > 0)).all())
 

@@ -5,7 +5,7 @@ Random keys are not drawn again, so dropout masks stay the same.
 
 from __future__ import annotations
 
-from meshwright.capture.ir import Graph, Node, Role, Source, Value
+from meshwright.capture.ir import Graph, Node, Role, Value
 from meshwright.compiler.setup import Setup
 
 
@@ -16,7 +16,7 @@ def recompute(graph: Graph, setup: Setup) -> None:
             region_at |= dict.fromkeys(range(call.begin, call.end), call.begin)
     if not region_at:
         return
-    learnt = graph.dependents(graph.sources(Source.PARAMETER).values())
+    learnt = graph.learnt()
     again: dict[Value, Value] = {}
     nodes: list[Node] = []
 

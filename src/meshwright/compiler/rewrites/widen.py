@@ -12,9 +12,9 @@ import torch
 
 from meshwright.capture.ir import Graph, Node, Sink, Value
 from meshwright.compiler.setup import Setup
+from meshwright.rules.kernels import SHORT_FLOATS
 
 aten = torch.ops.aten
-SHORT_FLOATS = (torch.bfloat16, torch.float16)
 
 
 def widen_sums(graph: Graph, setup: Setup) -> None:

@@ -6,8 +6,8 @@ every microbatch's backward. This finds the nodes that have to move into the mid
 
 from __future__ import annotations
 
+from meshwright.capture.flops import flops
 from meshwright.capture.ir import Builtin, Graph, Node, Role, Value
-from meshwright.compiler.pipeline.costs import flops
 from meshwright.compiler.setup import MICROBATCH_AXIS
 from meshwright.errors import InexactError
 from meshwright.layout.placement import REPLICATE, Placement, Split

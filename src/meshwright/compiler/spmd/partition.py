@@ -13,7 +13,7 @@ import torch
 
 from meshwright.capture.ir import Builtin, Graph, Node, Role, Sink, Source, Value
 from meshwright.comm.reshard import sums_narrowly
-from meshwright.compiler.rewrites.widen import SHORT_FLOATS, conversion
+from meshwright.compiler.rewrites.widen import conversion
 from meshwright.compiler.setup import MICROBATCH_AXIS, Setup
 from meshwright.compiler.spmd.mixing import waits
 from meshwright.compiler.spmd.propagate import batch_only, decide_node, usable
@@ -22,6 +22,7 @@ from meshwright.layout.placement import REPLICATE, SUM, Partial, Split
 from meshwright.layout.reshard import Move, ReshardStep, plan_reshard
 from meshwright.layout.roles import AxisRole, role_of
 from meshwright.layout.storage import accumulation_layout, update_layout
+from meshwright.rules.kernels import SHORT_FLOATS
 from meshwright.tensor.whole import warn_gathered
 
 

@@ -33,7 +33,7 @@ _MOST_DECISIONS = 65536
 def batch_only(graph: Graph) -> set[Value]:
     """The values that depend on no parameter: any stage can make them, for the whole batch."""
     made = {value for node in graph.nodes for value in node.made} | set(graph.inputs.values())
-    return made - graph.dependents(graph.sources(Source.PARAMETER).values())
+    return made - graph.learnt()
 
 
 def usable(value: Value, layout: Layout) -> Layout:

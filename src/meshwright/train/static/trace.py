@@ -103,5 +103,5 @@ def _phases(laps: list[Lap]) -> Iterator[str]:
 
 
 def _label(node: Node) -> str:
-    started = node.operands[0].node if node.op is Builtin.WAIT else None
+    started = node.awaited
     return f"wait for {op_label(started)}" if started else op_label(node)
