@@ -465,7 +465,8 @@ def python_reach(module: str, frame: Any) -> int:
             frame = frame.f_back
         callers = ("get_device_states", "set_device_states", "fork_rng")
         return 0 if frame.f_code.co_qualname.startswith(callers) else 1
-    return 0 if module.startswith(("torch._", "torch.fx")) and module != "torch._tensor" else 1
+    is_internal = module.startswith(("torch._", "torch.fx", "torch.utils._sympy"))
+    return 0 if is_internal and module != "torch._tensor" else 1
 
 
 def generator_identity(generator: torch.Generator) -> int:

@@ -1,8 +1,11 @@
 """A static step follows whatever Python values it read, or refuses the model."""
 
+import datetime
 import random
 import sys
 import types
+import typing
+import warnings
 from functools import partial
 
 import numpy
@@ -139,6 +142,22 @@ def test_a_global_that_only_shares_an_attributes_name_costs_no_capture(monkeypat
         monkeypatch.setitem(globals(), "loss", step(X))
         used.add(step.program)
     assert len(used) == 1
+
+
+def test_annotations_that_a_step_evaluates_cost_no_capture():
+    typing.Optional[datetime.datetime]  # noqa: UP045 - it stays in the cache of `typing`
+
+    def annotated(model, x):
+        def inner(rows: typing.Optional[torch.Tensor]):  # noqa: UP045
+            return squared(model, rows)
+
+        return inner(x)
+
+    step = static_step(nn.Linear(3, 2), annotated)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(8):
+            step(X)
+    assert not caught
 
 
 def test_a_tensor_that_the_loss_stashes_costs_no_more_captures():

@@ -56,7 +56,7 @@ def failing_late(ranks, step):
     refuse.__name__ = step
     with pytest.MonkeyPatch.context() as patch:
         if world.rank() == ranks[1]:
-            patch.setattr(segment._Setup, step, refuse)
+            patch.setattr(segment._Handshake, step, refuse)
         return growth_from_a_large_sum(ranks)
 
 

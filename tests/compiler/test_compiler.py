@@ -55,9 +55,10 @@ def test_zero_levels_differ_in_how_often_weights_and_gradients_move(zero, gather
 
 def test_masks_are_built_for_a_ranks_own_rows_only():
     program = compiled(zoo.build("llama"), zoo.batch("llama"), {"dp": 2})
-    masks = [value for node in program.nodes for value in node.made if value.shape == (5, 1, 7, 7)]
-    assert masks
-    assert all(mask.placed.on("dp") != REPLICATE for mask in masks)
+    (spans,) = [node for node in program.nodes if node.name == "mask_spans"]
+    by_row = [value for value in (*spans.operands, *spans.made) if value.shape[:1] == (5,)]
+    assert len(by_row) > 1
+    assert all(value.placed.on("dp") != REPLICATE for value in by_row)
 
 
 def test_the_program_prints_op_role_module_layout_and_bytes():

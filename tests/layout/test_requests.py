@@ -61,7 +61,7 @@ def test_a_mesh_is_a_value_whose_last_axis_is_fastest():
         (lambda: mw.Plan.from_json("{"), "not a valid plan"),
         (lambda: mw.Plan.from_json("[]"), "not a valid plan"),
         (lambda: mw.Plan.from_json('{"version": 1, "speed": 2}'), "speed"),
-        (lambda: mw.Plan.from_json('{"version": 2}'), "upgrade"),
+        (lambda: mw.Plan.from_json('{"version": 3}'), "upgrade"),
         (lambda: matching("mlp.up", ["layers.0.mlp.up"], "style"), "layers.0.mlp.up"),
     ],
 )

@@ -55,6 +55,8 @@ class Tracer:
         """Of the functions that the step may itself have made."""
         self.is_paused = False
         self.stores = 0
+        self.refusal: CaptureError | None = None
+        """Raising it has ended the tracing, and the model's own `try` may have caught it."""
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
@@ -63,7 +65,7 @@ class Tracer:
         try:
             yield
             if sys.gettrace() is not self:
-                raise CaptureError("a debugger has taken over Python's trace function")
+                raise self.refusal or CaptureError("a debugger has taken over Python's tracing")
         finally:
             sys.settrace(outer)
 
@@ -90,6 +92,8 @@ class Tracer:
             return self._importing
         if package == "torch":
             reach = _Reach(_torch.python_reach(module, frame))
+        elif package == "typing":  # its caches hold the annotations of all that was imported
+            reach = _Reach.NOTHING
         elif package in sys.stdlib_module_names:
             reach = caller.reach if caller and caller.frame is frame.f_back else _Reach.NOTHING
         else:
@@ -137,7 +141,11 @@ class _Frame:
 
     def __call__(self, frame: FrameType, event: str, arg: Any) -> Any:
         if event == "line":
-            self.follow_line()
+            try:
+                self.follow_line()
+            except CaptureError as error:
+                self.tracer.refusal = error
+                raise
         elif event == "exception":
             self.tracer.observer.raised(arg[1])
         elif event == "return":
