@@ -10,6 +10,7 @@ from torch import nn
 import meshwright as mw
 import zoo
 from compiling import compiled
+from meshwright.layout.placement import Split
 from oracle import assert_same, check_zoo, parallel_run, plain_run, sgd, short_id
 
 CLASSES = 17000
@@ -114,3 +115,22 @@ def test_a_tied_head_on_a_mesh(axes, plan):
     program = compiled(model, data, axes, plan, pipeline_rank=axes.get("pp", 1) - 1)
     assert all(v.shape[-1:] != (4096,) or v.is_weight for n in program.nodes for v in n.made)
     check_zoo("llama", axes, plan, batches=[data] * 2, vocab_size=4096)
+
+
+@pytest.mark.parametrize(
+    ("axes", "plan"),
+    [
+        ({"tp": 2}, mw.Plan()),
+        ({"tp": 3}, mw.Plan(sequence=True)),
+        ({"dp": 2, "tp": 2}, mw.Plan(zero=3)),
+    ],
+    ids=short_id,
+)
+def test_a_tensor_axis_deals_out_many_rows_and_cuts_the_vocabulary_for_few(axes, plan):
+    sizes = {"vocab_size": CLASSES, "num_hidden_layers": 1}
+    model, data = zoo.build("llama", **sizes), zoo.batch("llama", rows=41, length=61)
+    (head,) = [n for n in compiled(model, data, axes, plan).nodes if n.name == "head_loss"]
+    assert all(isinstance(head.operands[0].placed.on(axis), Split) for axis in axes)
+    few = compiled(model, zoo.batch("llama"), axes, plan)
+    assert "head_loss" not in {node.name for node in few.nodes}
+    check_zoo("llama", axes, plan, batches=[data], **sizes)

@@ -88,8 +88,10 @@ library.impl("head_loss", _head_loss, "CompositeExplicitAutograd")
 @rule("meshwright::head_loss")
 def head(call: OpCall) -> Signature:
     rows, matrix = [dim("row"), WHOLE], [WHOLE, WHOLE]
+    held = call.operands[0].layout
     return Signature(
         call.given(hidden=rows, weight=matrix, bias=[WHOLE], target=rows[:1], grad=[]),
         [[], rows, matrix, [WHOLE]],
+        leader=None if held.is_partial or held.cuts(1) else 0,  # or all might take every row
         local=lambda site: Kernel(_head_loss),
     )

@@ -3,6 +3,7 @@
 nll_loss(log_softmax(x @ weight.T), target), and its backward  ->  head_loss(x, weight, target)
 
 That needs logits that nothing else reads, and a loss whose own gradient depends on no weight.
+An axis that cuts the vocabulary cuts the rows instead, if they take more memory than the weight.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ import torch
 from meshwright.capture.ir import Graph, Node, Role, Sink, Value
 from meshwright.compiler.setup import Setup
 from meshwright.layout.roles import AxisRole
+from meshwright.rules.constraint import constrain, lay_out_like
 from meshwright.rules.head import head_loss
 from meshwright.rules.losses import MEAN, NONE
 
@@ -26,15 +28,16 @@ _FEWEST_ROWS = 256
 
 
 def chunk_head(graph: Graph, setup: Setup) -> None:
-    if setup.mesh.ways(AxisRole.TENSOR) > 1:  # the vocabulary is cut instead
-        return
+    is_cut = setup.mesh.ways(AxisRole.TENSOR) > 1
     for node in [node for node in graph.nodes if node.op is aten.nll_loss_forward.default]:
         scores, target, weights, reduction, _ = node.args
         is_large = len(scores.shape) == 2 and scores.shape[1] >= _FEWEST_CLASSES
         is_plain = weights is None and reduction != NONE and target.dtype == torch.int64
         if is_large and is_plain and scores.dtype.itemsize >= 4 and scores.numel:
             elements = _CHUNK_ELEMENTS[setup.target or scores.device.type]
-            _Head(graph, node).fuse(max(_FEWEST_ROWS, elements // scores.shape[1]))
+            chunk_rows = max(_FEWEST_ROWS, elements // scores.shape[1])
+            own_rows = scores.shape[0] // len(setup.grid.ranks)
+            _Head(graph, node).fuse(chunk_rows, own_rows if is_cut else None)
 
 
 class _Head:
@@ -43,7 +46,8 @@ class _Head:
         self.inside = {loss}
         """The nodes that the one op stands for."""
 
-    def fuse(self, chunk_rows: int) -> None:
+    def fuse(self, chunk_rows: int, own_rows: int | None) -> None:
+        """`own_rows` are what each rank would get, where a tensor axis must deal them out."""
         scores, target, _, reduction, ignored = self.loss.args
         softmax = scores.node
         if softmax is None or softmax.op is not aten._log_softmax.default:
@@ -55,6 +59,8 @@ class _Head:
         is_by_row = softmax.args[1] in (1, -1) and product.made[0].shape == scores.shape
         dtypes = {value.dtype for node in between for value in node.made} - {hidden.dtype}
         if not is_by_row or dtypes - {scores.dtype} or (bias and bias.shape != scores.shape[1:]):
+            return
+        if own_rows is not None and own_rows < 2 * (hidden.shape[1] + chunk_rows):
             return
         self.inside |= {softmax, *between, product}
         grad, grads = self._backward(scores, hidden, transposed)
@@ -86,8 +92,14 @@ class _Head:
         weight = add(aten.t.default, transposed, like=transposed.twin(shape=transposed.shape[::-1]))
         total = loss.twin() if reduction == MEAN else loss
         wanted = [each is not None for each in grads]
-        args = hidden, weight, bias, target, ignored, grad, wanted, chunk_rows
+        rows, grad_hidden = hidden, grads[0]
+        if own_rows is not None:
+            rows = add(constrain, hidden, 0, None, like=hidden.twin())
+            grads[0] = grad_hidden and grad_hidden.twin()
+        args = rows, weight, bias, target, ignored, grad, wanted, chunk_rows
         nodes.append(product.serving(head_loss, args, [total, *grads], stage=self.loss.stage))
+        if grad_hidden and grad_hidden is not grads[0]:
+            add(lay_out_like, grads[0], hidden, like=grad_hidden)
         if reduction == MEAN:
             add(aten.div.Tensor, total, count, like=loss)
         at, moved = self.graph.nodes.index(self.loss), self.inside | set(nodes)
