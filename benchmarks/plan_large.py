@@ -8,7 +8,6 @@ import os
 import re
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import torch
@@ -52,7 +51,6 @@ def search(size, devices, rows, length=LENGTH, lora=0):
     flags = f"--devices {devices} --hardware h100 --batch-size {rows} --seq-len {length}".split()
     flags += ["--lora", str(lora)] if lora else []
     command = [sys.executable, "-m", "meshwright", "plan", config_path(size), *flags]
-    began = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
@@ -68,8 +66,8 @@ def search(size, devices, rows, length=LENGTH, lora=0):
         "chosen plan": f"{mesh}: {plan}",
         "tokens/s a GPU": re.search(r"train ([\d,]+) tokens", output)[1],
         "memory": memory,
+        "gap": re.search(r"is within (\S+) of", output)[1],
         "CPU": f"{usage.ru_utime + usage.ru_stime:.0f} s",
-        "wall": f"{time.perf_counter() - began:.0f} s",
         "peak RSS": f"{usage.ru_maxrss * 1024 / 1e9:.2f} GB",
     }
 

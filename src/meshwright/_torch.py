@@ -450,6 +450,7 @@ def in_forward_mode() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+READ_SCALAR = torch.ops.aten._local_scalar_dense.default
 MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 GRADIENT_HOOKS = vars(torch._C.TensorBase)["_backward_hooks"]

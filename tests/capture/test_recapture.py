@@ -7,6 +7,7 @@ import types
 import typing
 import warnings
 from functools import partial
+from unittest import mock
 
 import numpy
 import pytest
@@ -16,7 +17,7 @@ from torch import nn
 import meshwright as mw
 import oracle
 import zoo
-from meshwright.train.static import programs
+from meshwright.train.static import capturer, programs
 
 GAIN = 1.0
 X = torch.randn(5, 3, generator=torch.Generator().manual_seed(0))
@@ -302,3 +303,33 @@ def test_an_unchanged_model_is_captured_once(name):
     program = step.program
     step(zoo.batch(name, seed=1))
     assert step.program is program
+
+
+def seeded_linear():
+    torch.manual_seed(0)
+    return nn.Linear(3, 2)
+
+
+def trimmed(model, batch):
+    x, lengths = batch
+    if not (lengths > 0).all():
+        return squared(model, x) + 1
+    return squared(model, x[:, : lengths.max().item()].sum(1))
+
+
+def test_a_branch_on_the_batch_alone_follows_each_batch():
+    x = torch.randn(3, 6, 3, generator=torch.Generator().manual_seed(0))
+    lengths = [[1, 4, 2], [4, 3, 3], [0, 4, 1], [2, 6, 1], [1, 1, 4], [5, 0, 0]]
+    batches = [(x + step, torch.tensor(each)) for step, each in enumerate(lengths)]
+    record = capturer.Capturer.record
+    with mock.patch.object(capturer.Capturer, "record", autospec=True, side_effect=record) as spy:
+        actual, _ = oracle.parallel_run(seeded_linear(), batches, {"dp": 1}, loss_fn=trimmed)
+    oracle.assert_same(actual, oracle.plain_run(seeded_linear(), batches, loss_fn=trimmed))
+    assert spy.call_count == 3
+
+
+def test_a_branch_on_the_batch_is_followed_as_shapes_change():
+    draw = torch.Generator().manual_seed(0)
+    sizes = [(6, 4), (7, 2), (8, 4), (9, 0), (10, 9), (11, 3)]
+    batches = [(torch.randn(3, n, 3, generator=draw), torch.tensor([1, k, 2])) for n, k in sizes]
+    oracle.check_model(seeded_linear, batches, {"dp": 2}, loss_fn=trimmed)

@@ -13,6 +13,7 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from meshwright.capture.recorder import active_recorder
@@ -32,6 +33,18 @@ def autocast_grouped_products(device: str) -> None:
         )
 
 
+class _FusedAttention(torch.overrides.TorchFunctionMode):
+    """CUDA fuses attention whose values are narrower than its keys, and the CPU does not."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.scaled_dot_product_attention and len(args) > 2:
+            query, key, value, *rest = args
+            if value.is_cpu and (width := value.shape[-1]) < key.shape[-1]:
+                padded = F.pad(value, (0, key.shape[-1] - width))
+                return func(query, key, padded, *rest, **(kwargs or {}))[..., :width]
+        return func(*args, **(kwargs or {}))
+
+
 @contextlib.contextmanager
 def as_on_gpus() -> Iterator[None]:
     """For a capture from which GPUs are planned, even on a host that has none."""
@@ -39,7 +52,8 @@ def as_on_gpus() -> Iterator[None]:
     autocast_grouped_products("cpu")
     token = _devices.set(("cuda", "cpu"))
     try:
-        yield
+        with _FusedAttention():
+            yield
     finally:
         _devices.reset(token)
 

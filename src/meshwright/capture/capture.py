@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from meshwright import _torch
+from meshwright.capture.conditions import Condition
 from meshwright.capture.failures import PLAN_BY_HAND, RUN_EAGERLY, explained, stops_capture
 from meshwright.capture.ir import Graph, ModuleCall, Node, Role, Source, Value
 from meshwright.capture.outputs import (
@@ -55,6 +56,7 @@ class Captured:
     kept: list[tuple[Key, Tensor]]
     """Tensors that the step's Python has kept, still empty, and the outputs that fill them."""
     lines: dict[Node, Line]
+    answers: list[tuple[Condition, Any]]
     is_unfused: bool = False
 
 
@@ -91,6 +93,7 @@ def _capture(
     """
     options: Any = {"allow_non_fake_inputs": True, "shape_env": domain and domain.environment}
     recorder = Recorder(None if real else _torch.guarded_fake_mode(**options))
+    recorder.batch = None if real or purpose is Purpose.SAMPLE else tensors_of(batch)
     weights = parameters or dict(model.named_parameters())
     tensors: dict[tuple[Source, Any], Tensor] = {(Source.PARAMETER, n): weights[n] for n in weights}
     tensors |= {(Source.BUFFER, name): buffer for name, buffer in model.named_buffers()}
@@ -172,7 +175,9 @@ def _capture(
     externals = graph.sources(Source.EXTERNAL)
     tensors |= {(Source.EXTERNAL, index): recorder.externals[index] for index in externals}
     constants = [index for index in constants if index in externals]
-    return Captured(graph, results, tensors, constants, effects, kept, recorder.lines)
+    return Captured(
+        graph, results, tensors, constants, effects, kept, recorder.lines, recorder.answers
+    )
 
 
 def _settings(tensor: Tensor) -> Any:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from meshwright import _torch
 from meshwright.capture.aliasing import Alias, functional_twin
+from meshwright.capture.conditions import Condition
 from meshwright.capture.fakes import FakeResults
 from meshwright.capture.ir import Graph, Node, Role, Source, Value
 from meshwright.capture.state.places import CUT_OFF, Line
@@ -96,6 +97,9 @@ class Recorder(_torch.DispatchMode):
         self._serving = (0, "")
         self._draws: dict[int, tuple[str, list[Value]]] = {}
         self.grad_candidates: list[Tensor] = []
+        self.batch: Sequence[Tensor] | None = None
+        """The real one, if the step's Python may read what follows from it."""
+        self.answers: list[tuple[Condition, Any]] = []
 
     def add_input(self, source: Source, key: Any, tensor: Tensor, derived: bool) -> Value:
         value = self.graph.inputs[source, key] = Value.of(tensor)
@@ -230,6 +234,8 @@ class Recorder(_torch.DispatchMode):
                 return self._draw_now(op, args, kwargs)
             self.generators.append(generator)
         value_args, value_kwargs = map_leaves(Tensor, self.value_of, args, kwargs)
+        if op is _torch.READ_SCALAR and (answer := self._answer(value_args[0])) is not None:
+            return answer
         if _torch.op_name(op).startswith("as_strided") and not _keeps_elements(*args[:4]):
             raise CaptureError(f"{op} depends on how a tensor lies in memory")
         returned = self._results.run(op, args, kwargs) if self._results else op(*args, **kwargs)
@@ -237,6 +243,20 @@ class Recorder(_torch.DispatchMode):
         if any(isinstance(each, Tensor) for each in tensors) or returned is None:
             self._record(op, args, kwargs, (value_args, value_kwargs), tensors)
         return returned
+
+    def _answer(self, scalar: Value) -> Any:
+        if self.batch is None or self.tracer is None:
+            return None
+        externals = self.graph.sources(Source.EXTERNAL)
+        constants = {externals[at]: self.externals[at] for at in self.constants}
+        if scalar in constants:  # the fake knows it
+            return None
+        condition = Condition.on(scalar, self.graph, constants, self.tracer.line)
+        with _torch.outside_tracing():
+            answer = condition and condition.answer(self.batch)
+        if condition and answer is not None:
+            self.answers.append((condition, answer))
+        return answer
 
     def _constant(self, tensor: Tensor) -> Tensor:
         """`torch.tensor(...)`: the fake remembers small values, so that they can be read."""

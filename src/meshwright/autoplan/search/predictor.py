@@ -195,6 +195,10 @@ class Predictor:
         moved = gradients * (count if zero >= 2 else 1)
         moved += gradients if not zero else weights * (2 * count if zero == 3 else 1)
         talk = cluster.transfer_seconds(Move.ALL_GATHER, moved * (used - 1 / dp), dp, hosts)
+        if choice.ep > 1:  # the ranks that store one expert lie further apart
+            ranks, own = dp // choice.ep, moved * self._expert_share * (1 / choice.ep - 1 / dp)
+            spread = min(ranks, hosts)
+            talk = max(talk, cluster.transfer_seconds(Move.ALL_GATHER, own, ranks, spread))
         if (replicas := choice.replica) > 1:
             crossing = 2 * gradients / dp * (replicas - 1) / replicas
             apart = min(replicas, math.ceil(choice.ranks / pp / cluster.per_host))

@@ -104,7 +104,7 @@ class Search:
         # One that is sure to overflow is not put off: it costs nothing, and leads to leaner ones.
         likely_memory = bound.memory * self._gaps.get(memory_kin, 1.0)
         may_overflow = bound.memory <= self.findings.limit < likely_memory
-        return bound.seconds * self._gaps.get(time_kin, 1.0) * (1.5 if may_overflow else 1)
+        return bound.seconds * self._gaps.get(time_kin, 1.0) * (1.1 if may_overflow else 1)
 
     @collecting_once()
     def _offer(self, choice: Choice) -> None:

@@ -13,11 +13,13 @@ from torch import Tensor
 from meshwright import _torch
 from meshwright.capture.batches import write_back
 from meshwright.capture.capture import Captured
+from meshwright.capture.conditions import Condition
 from meshwright.capture.ir import Graph, Sink, Source
 from meshwright.capture.outline import Outline, outline_of
 from meshwright.capture.outputs import Key
 from meshwright.capture.state.effects import Effects
 from meshwright.capture.state.guards import Rebound
+from meshwright.capture.state.journal import Reason
 from meshwright.capture.state.places import CUT_OFF, Line
 from meshwright.eager.agreement import checksum
 from meshwright.tensor.nested import replacing_tensors, tensors_of
@@ -51,6 +53,7 @@ class Recording:
     effects: Effects
     lines: list[Line]
     """Of each node."""
+    answers: list[tuple[Condition, Any]]
     microbatches: int
     is_in_parts: bool
     """Whether the model ran on each microbatch by itself."""
@@ -64,6 +67,14 @@ class Recording:
         sums = [checksum(t, True) for t in externals if not isinstance(t, ShardedTensor)]
         values = repr([self.outline.numbers, sums])
         self.digest = zlib.crc32(values.encode(), zlib.crc32(self.outline.text.encode()))
+
+    def check(self, batch: Any) -> Rebound | Reason:
+        """Whether the step's Python would do the same again."""
+        checked = self.effects.guards.check()
+        for condition, answer in () if isinstance(checked, Reason) else self.answers:
+            if repr(condition.answer(tensors_of(batch))) != repr(answer):  # -0.0 is not 0.0
+                return Reason("it reads a value that changes with the batch", condition.line)
+        return checked
 
     @staticmethod
     def of(captured: Captured, microbatches: int, is_in_parts: bool) -> Recording:
@@ -83,6 +94,7 @@ class Recording:
             [vars(tensor).get(CUT_OFF) for _, tensor in captured.kept],
             captured.effects,
             [captured.lines[node] for node in captured.graph.nodes],
+            captured.answers,
             microbatches,
             is_in_parts,
         )

@@ -96,7 +96,7 @@ class StaticSteps:
         """None if running eagerly is wiser than compiling yet again."""
         known, reason = self.recordings.get(request.key, []), self.untrusted
         for recording in () if reason else known:
-            if isinstance(checked := recording.effects.guards.check(), Reason):
+            if isinstance(checked := recording.check(request.batch), Reason):
                 reason = reason or checked
                 continue
             known.insert(0, known.pop(known.index(recording)))
