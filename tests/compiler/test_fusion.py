@@ -10,8 +10,10 @@ from torch import nn
 import meshwright as mw
 import zoo
 from compiling import arranged, collectives, compiled
+from meshwright.capture.ir import Role
 from meshwright.capture.printer import op_label
 from oracle import check_model, check_zoo, parallel_run, short_id
+from ranks import run_ranks
 
 PADDING = 2
 
@@ -95,6 +97,18 @@ def test_products_that_are_only_added_take_one_pass():
     program = compiled(zoo.build("llama"), zoo.batch("llama"), {"dp": 2})
     rotations = 2 * 2 * 2  # of queries and keys, in each layer, forward and backward
     assert [op_label(n) for n in program.nodes].count("add_elementwise_product") >= rotations
+
+
+def test_under_autocast_sequences_are_gathered_short_and_gradients_widen_as_they_are_added():
+    for nodes, gathered in run_ranks(2, _with_sequence_in_bf16):
+        assert gathered == {torch.bfloat16} and nodes.count("add_widened") >= 2 * 3
+
+
+def _with_sequence_in_bf16():
+    plan = mw.Plan(sequence=True, precision="bf16")
+    program = parallel_run(zoo.build("llama"), [zoo.batch("llama")], {"tp": 2}, plan)[1].program
+    gathers = [n for n in collectives(program.graph, "all_gather") if n.role is Role.FORWARD]
+    return [op_label(n) for n in program.graph.nodes], {n.made[0].dtype for n in gathers}
 
 
 def test_a_train_step_keeps_the_fusions_though_its_numbers_may_change():

@@ -118,6 +118,9 @@ CUresult cuDriverGetVersion(int *version) { *version = CUDART_VERSION; return 0;
 SUCCEEDS(cuInit) SUCCEEDS(cuCtxSetCurrent)
 MISSING(cuDevicePrimaryCtxRetain) MISSING(cuCtxGetLimit) MISSING(cuCtxSetLimit)
 
+/* NVRTC asks for the driver's cache, and crashes if it cannot ask. */
+CUresult cuGetExportTable(const void **table, const CUuuid *id) { return CUDA_ERROR_NOT_SUPPORTED; }
+
 /* The driver numbers the attributes as the runtime does. */
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice index) {
     return (CUresult)cudaDeviceGetAttribute(value, (enum cudaDeviceAttr)attribute, index);

@@ -1,7 +1,7 @@
 """Split each collective into its start and its wait; bucket and overlap those that can be.
 
 Gradient reductions start when a bucket is full and are waited for two buckets later.
-ZeRO's gathers start one bucket ahead of their use, and take over autocast's conversion.
+ZeRO's gathers start one bucket ahead of their use. Any gather takes over autocast's conversion.
 Everything else is waited for at once.
 """
 
@@ -83,16 +83,19 @@ def _weight_gathers(graph: Graph) -> list[Node]:
     return gathers
 
 
-def _convert_before_gathering(graph: Graph, gathers: list[Node]) -> None:
-    """A weight that is only used in a shorter dtype is gathered in that one."""
+def _is_gather(node: Node) -> bool:
+    return node.op is Builtin.RESHARD and node.step.move is Move.ALL_GATHER
+
+
+def _convert_before_gathering(graph: Graph) -> None:
+    """What is only used in a shorter dtype is gathered in that one."""
     users, outputs = graph.users(), set(graph.outputs.values())
     same: dict[Value, Value] = {}
-    for gather in gathers:
+    for gather in filter(_is_gather, graph.nodes):
         views, casts = list(gather.made), list[Node]()
         for value in views:
             for user in users.get(value, ()):
-                is_gather = user.op is Builtin.RESHARD and user.step.move is Move.ALL_GATHER
-                if is_gather or user.name in ("t", "transpose", "permute"):
+                if _is_gather(user) or user.name in ("t", "transpose", "permute", "constrain"):
                     views += user.made
                 else:
                     casts.append(user)
@@ -117,7 +120,7 @@ def _only_converts(node: Node) -> bool:
 
 def _prefetch_gathers(graph: Graph) -> None:
     gathers = _weight_gathers(graph)
-    _convert_before_gathering(graph, gathers)
+    _convert_before_gathering(graph)
     limit = min(BUCKET_BYTES, sum(map(_bytes, gathers)) // _FEWEST_GATHERS)
     buckets = fill_buckets(gathers, size=_bytes, key=_kind, limit=limit)
     starts = [_start(members) for members in buckets]

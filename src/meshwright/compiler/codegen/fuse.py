@@ -2,6 +2,7 @@
 
 total + mm(a, b)                              ->  the product is added where the total lies
 total + a * b                                 ->  one pass over memory
+total + float(short)                          ->  the same
 total + embedding_backward(grad, ids)         ->  only the rows that were used are touched
 log_softmax_backward(nll_loss_backward(...))  ->  made in the memory of the log-probabilities
 """
@@ -17,6 +18,7 @@ from torch import Tensor
 from meshwright.capture.ir import Builtin, Graph, Node, Value
 from meshwright.compiler.setup import Setup
 from meshwright.layout.placement import Partial
+from meshwright.rules.kernels import SHORT_FLOATS
 from meshwright.rules.losses import MEAN
 
 aten = torch.ops.aten
@@ -52,6 +54,11 @@ def _match(first: Node, second: Node) -> tuple[FusedKernel, tuple[Any, ...]] | N
         factors = [v for v in first.operands if (v.dtype, v.device) == (total.dtype, total.device)]
         if len(factors) == 2 and total.dtype.is_floating_point:
             return add_elementwise_product, (total, *factors)
+    if first.op is aten._to_copy.default and (total := _other_term(second, between)):
+        (term,) = first.operands
+        is_alike = (term.device, term.layout) == (total.device, total.layout)
+        if is_alike and term.dtype in SHORT_FLOATS and total.dtype.is_floating_point:
+            return add_widened, (total, term)
     if first.op is aten.embedding_dense_backward.default:
         grad, ids, _, padding, by_frequency = first.args
         # On a GPU, index_add_ sums in any order, and replicas would drift apart.
@@ -89,6 +96,10 @@ def add_product(in_place: bool, total: Tensor, left: Tensor, right: Tensor) -> T
 
 def add_elementwise_product(in_place: bool, total: Tensor, left: Tensor, right: Tensor) -> Tensor:
     return total.addcmul_(left, right) if in_place else torch.addcmul(total, left, right)
+
+
+def add_widened(in_place: bool, total: Tensor, term: Tensor) -> Tensor:
+    return total.add_(term) if in_place else total + term
 
 
 def add_embedding_backward(

@@ -34,10 +34,12 @@ def _whole_in_time(layout: Layout) -> Layout:
     return layout.placing(MICROBATCH_AXIS, REPLICATE)
 
 
-def _summing_dtype(value: Value, steps: Sequence[ReshardStep], sink: Sink | None) -> torch.dtype:
+def _summing_dtype(
+    value: Value, steps: Sequence[ReshardStep], sink: Sink | None, device: str
+) -> torch.dtype:
     """The dtype in which a value takes these steps."""
     sums = [s for s in steps if s.move in (Move.ALL_REDUCE, Move.REDUCE_SCATTER)]
-    narrow = [sums_narrowly(step, value.device.type) for step in sums]
+    narrow = [sums_narrowly(step, device) for step in sums]
     if value.dtype not in SHORT_FLOATS:
         is_activation = sink is None and bool(narrow) and all(narrow)
         return (_dtype_of_terms(value) if is_activation else None) or value.dtype
@@ -139,7 +141,8 @@ class _Partition:
         if value.layout is target:
             return value
         dtype, steps = value.dtype, self._steps(value.placed, target)
-        value = self._converted(value, _summing_dtype(value, steps, sink), value.node or user)
+        travelling = _summing_dtype(value, steps, sink, self.setup.target or value.device.type)
+        value = self._converted(value, travelling, value.node or user)
         for step in steps:
             key = (value, step.target, (user.stage, _gathers_sequence(value, step) and user.role))
             if key not in self.versions:
