@@ -78,7 +78,7 @@ def worst(value):
 
 def plan_for(workload, cluster):
     with torch.device("meta"):
-        model = workload.model()
+        model = replace(workload, device="meta").model()
     return find_plan(model, workload.batch(0), cluster, optimizer=adamw([torch.zeros(1)]))
 
 

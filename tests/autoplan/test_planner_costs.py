@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+import torch.utils.checkpoint
 from planner_support import FREE, VOCABULARY, Network, empty, measured_peak, predictor, tokens
 
 import meshwright as mw
@@ -99,3 +100,15 @@ def test_all_ranks_calibrate_to_the_same_cluster():
     assert first == second and first.devices == 6
     assert first.flops != mw.Cluster.preset("cpu", 6).flops and 1e8 < first.flops < 1e13
     assert 1e7 < first.host_bandwidth["all_gather"] < 1e12
+
+
+def test_attention_with_narrow_values_is_planned_fused_for_gpus_even_when_recomputed():
+    def attend(heads):
+        return torch.nn.functional.scaled_dot_product_attention(heads, heads, heads[..., :8])
+
+    def loss(model, x):
+        return torch.utils.checkpoint.checkpoint(attend, model(x), use_reentrant=False).sum()
+
+    length, cluster = 4096, mw.Cluster.preset("h100", 1)
+    planner = Predictor(torch.nn.Linear(16, 16), torch.empty(1, 1, length, 16), cluster, loss)
+    assert planner.predict(Choice()).peak < length**2

@@ -333,3 +333,44 @@ def test_a_branch_on_the_batch_is_followed_as_shapes_change():
     sizes = [(6, 4), (7, 2), (8, 4), (9, 0), (10, 9), (11, 3)]
     batches = [(torch.randn(3, n, 3, generator=draw), torch.tensor([1, k, 2])) for n, k in sizes]
     oracle.check_model(seeded_linear, batches, {"dp": 2}, loss_fn=trimmed)
+
+
+def with_a_conjugate(model, batch):
+    return squared(model, batch[0]) / (batch[1] * batch[1].conj()).real.mean().item()
+
+
+def test_a_read_of_the_batch_honours_lazy_conjugates():
+    batches = [(X, torch.full((5,), 1 + 2j))] * 2
+    actual, _ = oracle.parallel_run(seeded_linear(), batches, {"dp": 1}, loss_fn=with_a_conjugate)
+    oracle.assert_same(actual, oracle.plain_run(seeded_linear(), batches, loss_fn=with_a_conjugate))
+
+
+def with_a_caught_failure(model, batch):
+    try:
+        return squared(model, batch[0]) * (12 // batch[1].sum()).item()
+    except RuntimeError:
+        return squared(model, batch[0])
+
+
+def with_many_reads(model, batch):
+    return squared(model, batch[0]) * sum(batch[1].repeat(60).tolist())
+
+
+@pytest.mark.parametrize("loss_fn", [with_a_caught_failure, with_many_reads])
+def test_reads_of_the_batch_that_fail_or_are_too_many_are_refused(loss_fn):
+    with pytest.raises(mw.MeshwrightError, match="values in a tensor"):
+        static_step(seeded_linear(), loss_fn)((X, torch.zeros(5, dtype=torch.long)))
+
+
+@typing.runtime_checkable
+class Scaled(typing.Protocol):
+    scale: float
+
+
+def test_an_attribute_that_a_protocol_looks_for_is_followed():
+    def scaled(model, x):
+        return squared(model, x) * (config.scale if isinstance(config, Scaled) else 1)
+
+    config, step = Constants(), static_step(seeded_linear(), scaled)
+    before, config.scale = step(X), 2.0
+    assert step(X) == 2 * before

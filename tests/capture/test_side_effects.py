@@ -239,10 +239,9 @@ def test_what_a_capture_would_lose_is_refused_and_runs_eagerly(cause):
     torch.testing.assert_close(with_a_habit(Setting({"dp": 1}, mode="eager"), cause), expected)
 
 
-def test_llava_is_captured_though_it_puts_a_tensor_in_a_message(monkeypatch):
+def test_llava_is_captured_though_it_puts_a_tensor_in_a_message():
     import transformers
 
-    monkeypatch.setenv("TRANSFORMERS_DISABLE_TORCH_CHECK", "1")
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2}
     sizes["num_attention_heads"] = 2
     config = transformers.LlavaConfig(

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +22,7 @@ from meshwright.tensor.sharded import ShardedTensor
 
 _LOOPED = "transformers::grouped_mm_fallback"
 """What transformers calls, when it is traced, for weights that are not bf16."""
+_ATTENTION = F.scaled_dot_product_attention
 _devices = ContextVar[tuple[str, ...]]("autocast_devices", default=("cuda",))
 _libraries = {name: torch.library.Library(name, "IMPL") for name in ("aten", "transformers")}
 
@@ -33,16 +35,14 @@ def autocast_grouped_products(device: str) -> None:
         )
 
 
-class _FusedAttention(torch.overrides.TorchFunctionMode):
+def _fused_attention(
+    query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
     """CUDA fuses attention whose values are narrower than its keys, and the CPU does not."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.scaled_dot_product_attention and len(args) > 2:
-            query, key, value, *rest = args
-            if value.is_cpu and (width := value.shape[-1]) < key.shape[-1]:
-                padded = F.pad(value, (0, key.shape[-1] - width))
-                return func(query, key, padded, *rest, **(kwargs or {}))[..., :width]
-        return func(*args, **(kwargs or {}))
+    if not value.is_cpu or (width := value.shape[-1]) >= key.shape[-1]:
+        return _ATTENTION(query, key, value, *args, **kwargs)
+    padded = F.pad(value, (0, key.shape[-1] - width))
+    return _ATTENTION(query, key, padded, *args, **kwargs)[..., :width]
 
 
 @contextlib.contextmanager
@@ -52,7 +52,7 @@ def as_on_gpus() -> Iterator[None]:
     autocast_grouped_products("cpu")
     token = _devices.set(("cuda", "cpu"))
     try:
-        with _FusedAttention():
+        with mock.patch.object(F, "scaled_dot_product_attention", _fused_attention):
             yield
     finally:
         _devices.reset(token)

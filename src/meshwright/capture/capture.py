@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from meshwright import _torch
-from meshwright.capture.conditions import Condition
+from meshwright.capture.conditions import Condition, may_read_batch
 from meshwright.capture.failures import PLAN_BY_HAND, RUN_EAGERLY, explained, stops_capture
 from meshwright.capture.ir import Graph, ModuleCall, Node, Role, Source, Value
 from meshwright.capture.outputs import (
@@ -93,7 +93,8 @@ def _capture(
     """
     options: Any = {"allow_non_fake_inputs": True, "shape_env": domain and domain.environment}
     recorder = Recorder(None if real else _torch.guarded_fake_mode(**options))
-    recorder.batch = None if real or purpose is Purpose.SAMPLE else tensors_of(batch)
+    if may_read_batch.get() and not real and purpose is not Purpose.SAMPLE:
+        recorder.batch = tensors_of(batch)
     weights = parameters or dict(model.named_parameters())
     tensors: dict[tuple[Source, Any], Tensor] = {(Source.PARAMETER, n): weights[n] for n in weights}
     tensors |= {(Source.BUFFER, name): buffer for name, buffer in model.named_buffers()}

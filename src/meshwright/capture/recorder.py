@@ -14,7 +14,7 @@ from torch import Tensor
 
 from meshwright import _torch
 from meshwright.capture.aliasing import Alias, functional_twin
-from meshwright.capture.conditions import Condition
+from meshwright.capture.conditions import MOST_CONDITIONS, Condition
 from meshwright.capture.fakes import FakeResults
 from meshwright.capture.ir import Graph, Node, Role, Source, Value
 from meshwright.capture.state.places import CUT_OFF, Line
@@ -245,7 +245,7 @@ class Recorder(_torch.DispatchMode):
         return returned
 
     def _answer(self, scalar: Value) -> Any:
-        if self.batch is None or self.tracer is None:
+        if self.batch is None or self.tracer is None or len(self.answers) == MOST_CONDITIONS:
             return None
         externals = self.graph.sources(Source.EXTERNAL)
         constants = {externals[at]: self.externals[at] for at in self.constants}

@@ -17,7 +17,9 @@ import torch
 from torch import Tensor, nn
 
 from meshwright._torch import gradient_hooks
+from meshwright.capture.conditions import may_read_batch
 from meshwright.comm import world
+from meshwright.eager.hooks import setting
 from meshwright.errors import CaptureError, InexactError, MeshwrightError
 from meshwright.integrations.accelerator import unwrapped_optimizer
 from meshwright.train.accumulation import (
@@ -55,7 +57,9 @@ class StaticLoss:
     def __call__(self, inputs: Any, options: dict[str, Any]) -> Tensor:
         if not self.is_eager:
             try:
-                loss, gradients, weight = self._differentiate(inputs, options)
+                # A count of tokens would cost a capture on every step, and running eagerly less.
+                with setting(may_read_batch, False):
+                    loss, gradients, weight = self._differentiate(inputs, options)
             except (CaptureError, InexactError) as error:
                 assert self.step._static is not None
                 if self.step._static.untrusted:  # earlier steps are in doubt

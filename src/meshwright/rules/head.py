@@ -89,9 +89,10 @@ library.impl("head_loss", _head_loss, "CompositeExplicitAutograd")
 def head(call: OpCall) -> Signature:
     rows, matrix = [dim("row"), WHOLE], [WHOLE, WHOLE]
     held = call.operands[0].layout
+    is_by_rows = held.cuts(0) and not (held.is_partial or held.cuts(1))
     return Signature(
         call.given(hidden=rows, weight=matrix, bias=[WHOLE], target=rows[:1], grad=[]),
         [[], rows, matrix, [WHOLE]],
-        leader=None if held.is_partial or held.cuts(1) else 0,  # or all might take every row
+        leader=0 if is_by_rows else None,  # or every rank might take every row
         local=lambda site: Kernel(_head_loss),
     )

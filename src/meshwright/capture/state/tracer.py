@@ -92,8 +92,8 @@ class Tracer:
             return self._importing
         if package == "torch":
             reach = _Reach(_torch.python_reach(module, frame))
-        elif package == "typing":  # its caches hold the annotations of all that was imported
-            reach = _Reach.NOTHING
+        elif (package, frame.f_code.co_name) == ("typing", "inner"):
+            reach = _Reach.NOTHING  # its cache holds the annotations of all that was imported
         elif package in sys.stdlib_module_names:
             reach = caller.reach if caller and caller.frame is frame.f_back else _Reach.NOTHING
         else:

@@ -36,7 +36,7 @@ def chunk_head(graph: Graph, setup: Setup) -> None:
         if is_large and is_plain and scores.dtype.itemsize >= 4 and scores.numel:
             elements = _CHUNK_ELEMENTS[setup.target or scores.device.type]
             chunk_rows = max(_FEWEST_ROWS, elements // scores.shape[1])
-            own_rows = scores.shape[0] // len(setup.grid.ranks)
+            own_rows = 0 if setup.is_resized else scores.shape[0] // len(setup.grid.ranks)
             _Head(graph, node).fuse(chunk_rows, own_rows if is_cut else None)
 
 
