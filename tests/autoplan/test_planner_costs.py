@@ -79,6 +79,13 @@ def test_a_few_layers_predict_what_all_of_them_do():
         assert bound.seconds <= 1.02 * replayed.seconds and bound.memory <= replayed.peak, choice
 
 
+def test_buckets_that_span_many_small_layers_are_counted():
+    model = predictor(empty(128, 24), tokens(16, 9))
+    choice = Choice(dp=2, zero=3, microbatches=8, recompute=("layers.*",))
+    assert model.scaled(choice).peak < 0.9 * model.replayed(choice).peak
+    assert model.predict(choice).peak == model.replayed(choice).peak
+
+
 @pytest.mark.parametrize(
     ("kind", "options", "state"),
     [

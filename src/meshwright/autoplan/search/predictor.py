@@ -40,8 +40,9 @@ from meshwright.schedule.actions import Kind
 
 _SMALL_PROGRAM, _LARGE_PROGRAM = 4000, 60000
 """Nodes times microbatches: up to the first a program is always replayed whole, and up to the
-second where its memory comes close to the limit."""
+second where a few buckets matter to its memory."""
 _CLOSE, _CLOSE_AT_MOST = 0.15, 1 << 30
+_BUCKETS_ALIVE = 4 * BUCKET_BYTES
 _BUBBLES = {"interleaved": 1 / 2, "zero-bubble": 1 / 3, "zero-bubble-v": 1 / 6}
 """As shares of that of 1F1B."""
 
@@ -320,7 +321,8 @@ class Predictor:
         self.effort += sum(len(rank.spans) for rank in prediction.ranks) // 4
         # Buckets that span layers are what a shortened model gets wrong.
         margin = min(_CLOSE * prediction.fullest.device.memory, _CLOSE_AT_MOST)
-        is_close = -margin - 4 * BUCKET_BYTES <= prediction.excess <= margin
-        if prediction.seconds < to_beat and is_close and nodes <= _LARGE_PROGRAM:
+        is_close = -margin - _BUCKETS_ALIVE <= prediction.excess <= margin
+        is_rough = choice.zero >= 2 and prediction.peak < 10 * _BUCKETS_ALIVE
+        if prediction.seconds < to_beat and (is_close or is_rough) and nodes <= _LARGE_PROGRAM:
             return self.replayed(choice)
         return prediction
