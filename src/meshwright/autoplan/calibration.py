@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from meshwright import _torch
+from meshwright.allocator import keep_freed_memory
 from meshwright.autoplan.cost.hardware import COLLECTIVES, Hardware
 from meshwright.autoplan.cost.meter import PAGED_BYTES, Meter, OpCost
 from meshwright.autoplan.cost.replay import walk_rank
@@ -33,7 +34,7 @@ from meshwright.compiler.codegen.generate import generate
 
 _SIZES = ((192, 6, 80), (704, 1, 48), (384, 3, 176))
 """Width, rows and length. On a GPU, width and length are eight times these."""
-_HEAD, _REPEATS = 64, 3
+_HEAD, _ROUNDS = 64, 7
 Sample = tuple[tuple[OpCost, ...], float]
 
 
@@ -60,6 +61,8 @@ def _loss(model: nn.Module, tokens: Tensor) -> Tensor:
 def measure(base: Hardware, everyone: Group, hosts: list[str]) -> dict[str, Any]:
     """The figures to put in place of `base`'s, the same on every rank. `hosts` has each rank's."""
     device = world.local_device()
+    if device.type == "cpu":
+        keep_freed_memory()  # as in training
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         figures = _computing(base, device, everyone)
     near = tuple(rank for rank, host in enumerate(hosts) if host == hosts[world.rank()])
@@ -88,54 +91,58 @@ def _seconds(run: Callable[[], Any], device: torch.device, repeats: int = 5) -> 
     return statistics.median(times[1:])
 
 
-def _run_network(
-    size: tuple[int, int, int], base: Hardware, device: torch.device, everyone: Group
-) -> tuple[list[Sample], Callable[[], Any]]:
-    """Each node's work and time, and a way to run the program without the stopwatch."""
-    width, rows, length = size
-    with torch.device("meta"):
-        ends = nn.Embedding(12 * width, width), nn.Linear(width, 12 * width, bias=False)
-        model = nn.Sequential(ends[0], _TransformerLayer(width), _TransformerLayer(width), ends[1])
-    tokens = torch.randint(12 * width, (rows, length), device=device)
-    workload = Workload(model, tokens, _loss, None, device)
-    step = workload.compiled(Choice().grid, Choice().plan(None))
-    mark_parts(step, lambda node: 0)
-    walk = walk_rank(step, 0, base, Meter())[0]
-    inputs, outputs = list(walk.program.inputs.values()), list(walk.program.outputs.values())
-    tensors = [
-        torch.randn(value.shape, device=device) / 32 if value.dtype.is_floating_point else tokens
-        for value in inputs
-    ]
-    laps: list[Lap] = []
-    lowerings = (timed(walk.lowering.lower, device, laps), walk.lowering.lower)
-    watched, plain = (generate(inputs, walk.program.nodes, outputs, each) for each in lowerings)
+class _Network:
+    """A small network's program, which runs with or without a stopwatch on each node."""
 
-    def run(function: Any = plain) -> None:
+    def __init__(self, size: tuple[int, int, int], base: Hardware, device: torch.device) -> None:
+        width, rows, length = size
+        with torch.device("meta"):
+            ends = nn.Embedding(12 * width, width), nn.Linear(width, 12 * width, bias=False)
+            model = nn.Sequential(ends[0], *(_TransformerLayer(width) for _ in range(2)), ends[1])
+        tokens = torch.randint(12 * width, (rows, length), device=device)
+        workload = Workload(model, tokens, _loss, None, device)
+        step = workload.compiled(Choice().grid, Choice().plan(None))
+        mark_parts(step, lambda node: 0)
+        walk = walk_rank(step, 0, base, Meter())[0]
+        inputs, outputs = list(walk.program.inputs.values()), list(walk.program.outputs.values())
+        self.works = walk.works
+        self._tensors = [
+            torch.randn(each.shape, device=device) / 32 if each.dtype.is_floating_point else tokens
+            for each in inputs
+        ]
+        self._laps: list[Lap] = []
+        self._watched, self._plain = (
+            generate(inputs, walk.program.nodes, outputs, lower)
+            for lower in (timed(walk.lowering.lower, device, self._laps), walk.lowering.lower)
+        )
+        self.run()
+
+    def run(self, is_watched: bool = False) -> None:
         with torch.no_grad(), _torch.below_autograd():
-            function(list(tensors))
+            (self._watched if is_watched else self._plain)(list(self._tensors))
 
-    run()
-    everyone.barrier()
-    for _ in range(_REPEATS):
-        run(watched)
-    times: dict[Node, list[float]] = defaultdict(list)
-    for node, start, end in laps:
-        times[node].append(end - start)
-    return [(walk.works[node], statistics.median(times[node])) for node in times], run
+    def samples(self) -> list[Sample]:
+        times: dict[Node, list[float]] = defaultdict(list)
+        for node, start, end in self._laps:
+            times[node].append(end - start)
+        return [(self.works[node], statistics.median(times[node])) for node in times]
 
 
 def _computing(base: Hardware, device: torch.device, everyone: Group) -> dict[str, Any]:
-    samples, run = _run_network((_HEAD, 1, 2), base, device, everyone)
-    idle = replace(base, op_latency=1.0, op_bandwidth={})
-    latency = _seconds(run, device, 9) / sum(w.seconds(idle) for works, _ in samples for w in works)
-    figures: dict[str, Any] = {"op_latency": latency}
     scale = 1 if device.type == "cpu" else 8
-    samples = [
-        sample
-        for width, rows, length in _SIZES
-        for sample in _run_network((width * scale, rows, length * scale), base, device, everyone)[0]
-    ]
-    figures |= _rates(samples, latency)
+    tiny = _Network((_HEAD, 1, 2), base, device)
+    networks = [_Network((w * scale, rows, n * scale), base, device) for w, rows, n in _SIZES]
+    tiny_seconds = []
+    for _ in range(_ROUNDS):  # in turns, so that a slow moment of the host spoils only one
+        everyone.barrier()
+        tiny_seconds.append(_seconds(tiny.run, device))
+        for network in networks:
+            network.run(is_watched=True)
+    idle = replace(base, op_latency=1.0, op_bandwidth={})
+    ops = sum(work.seconds(idle) for works in tiny.works.values() for work in works)
+    latency = statistics.median(tiny_seconds) / ops
+    samples = [sample for network in networks for sample in network.samples()]
+    figures: dict[str, Any] = {"op_latency": latency} | _rates(samples, latency)
     side = 256 * scale**2 // (1 if scale == 1 else 2)
     square = torch.ones(side, side, dtype=torch.bfloat16, device=device)
     figures["half_flops"] = 2 * side**3 / _seconds(lambda: square @ square, device)
@@ -156,24 +163,33 @@ def _computing(base: Hardware, device: torch.device, everyone: Group) -> dict[st
 
 
 def _rates(samples: list[Sample], latency: float) -> dict[str, Any]:
-    """A node counts for the op in it that touches most."""
-    by_name: dict[str, list[tuple[float, float, float]]] = defaultdict(list)
-    for works, seconds in samples:
-        if touched := sum(work.touched for work in works):
-            main = max(works, key=lambda work: work.touched)
-            name = "attention" if "attention" in main.name else "mm" if main.flops else main.name
-            own = max(seconds - latency * len(works), seconds / 10)
-            by_name[name].append((sum(work.flops for work in works), touched, own))
-    products, attention = (numpy.array(by_name.pop(name)) for name in ("mm", "attention"))
-    totals = {name: numpy.sum(rows, axis=0) for name, rows in by_name.items()}
-    _, touched, seconds = numpy.sum(list(totals.values()), axis=0)
-    bandwidths = {name: t[1] / t[2] for name, t in totals.items() if t[2] > seconds / 100}
+    """Products are fitted first. What they leave of a node's time goes to its other ops alike."""
+    busy = [(works, max(own - latency * len(works), own / 10)) for works, own in samples]
+    dominated: dict[bool, list[tuple[float, float, float]]] = {False: [], True: []}
+    others = []
+    for works, seconds in busy:
+        main = max(works, key=lambda work: work.touched, default=OpCost(""))
+        if main.flops:
+            row = sum(work.flops for work in works), sum(work.touched for work in works), seconds
+            dominated["attention" in main.name].append(row)
+        elif main.touched:
+            others.append((works, seconds))
+    products, attention = numpy.array(dominated[False]), numpy.array(dominated[True])
     # A product pays for its arithmetic, and for reading operands that are too thin to hide it.
     weights = products[:, 2:] ** -0.5
     fitted = numpy.linalg.lstsq(products[:, :2] * weights, products[:, 2] * weights[:, 0])[0]
     sums = products.sum(axis=0)
     per_byte = numpy.clip(fitted[1], 0.01 * sums[2] / sums[1], 0.6 * sums[2] / sums[1])
     flops = sums[0] / (sums[2] - per_byte * sums[1])
+    totals: dict[str, Any] = defaultdict(lambda: numpy.zeros(2))
+    for works, seconds in others:
+        rest = [work for work in works if work.touched and not work.flops]
+        multiplying = sum(w.flops / flops + w.touched * per_byte for w in works if w.flops)
+        pace = max(seconds - multiplying, seconds / 10) / sum(work.touched for work in rest)
+        for work in rest:
+            totals[work.name] += (work.touched, work.touched * pace)
+    touched, seconds = numpy.sum(list(totals.values()), axis=0)
+    bandwidths = {name: size / own for name, (size, own) in totals.items() if own > seconds / 100}
     return {
         "flops": flops,
         "attention_efficiency": attention[:, 0].sum() / attention[:, 2].sum() / flops,

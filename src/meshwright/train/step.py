@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from meshwright.allocator import keep_freed_memory
 from meshwright.capture.batches import call_on_inputs, loss_and_metrics, loss_function
 from meshwright.capture.sketch import evaluating
 from meshwright.eager.adoption import adopt, state_of
@@ -38,7 +39,6 @@ from meshwright.train.accumulation import (
     put_gradients,
     take_gradients,
 )
-from meshwright.train.allocator import keep_freed_memory
 from meshwright.train.static.program import Program
 from meshwright.train.static.request import Task
 from meshwright.train.static.steps import StaticSteps
