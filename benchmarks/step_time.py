@@ -34,8 +34,8 @@ from meshwright.comm import world
 from peers import UnsupportedError
 from workloads import WORKLOADS
 
-ROUNDS = {"small": 60, "medium": 15, "vocabulary": 7, "long": 7, "packed": 7, "smollm2": 7}
-ROUNDS["experts"] = 30
+ROUNDS = {"small": 40, "medium": 7, "experts": 20, "smollm2": 7}
+ROUNDS |= {"vocabulary": 5, "long": 5, "packed": 5}
 DEFAULT_WORKLOADS = {
     "cpu": ["small", "medium", "vocabulary", "long", "packed", "experts"],
     "cuda": ["medium", "smollm2"],
