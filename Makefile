@@ -16,6 +16,9 @@ ifeq ($(CUDA_VENV),.venv-cuda)
 CUDA := .venv-cuda/.installed
 endif
 
+# Only the modules that get imported are compiled to bytecode, which must then be kept.
+export PYTHONDONTWRITEBYTECODE :=
+
 RANKS := $(BIN)/python -m meshwright run -n 2 --threads 1
 
 .PHONY: test lint demo bench bench-memory test-ops test-models test-hosts test-kills test-slow
@@ -80,16 +83,14 @@ test-newest: $(CUDA)
 # The tested torch goes in first, or pip would take the newest release.
 .venv/.base-installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	.venv/bin/python -m pip install --quiet "$(TORCH)"
-	.venv/bin/python -m pip install --quiet --editable .
+	.venv/bin/python -m pip install --quiet --no-compile "$(TORCH)"
+	.venv/bin/python -m pip install --quiet --no-compile --editable .
 	touch $@
 
 .venv/.dev-installed: .venv/.base-installed
-	.venv/bin/python -m pip install --quiet --editable ".[dev]"
+	.venv/bin/python -m pip install --quiet --no-compile --editable ".[dev]"
 	touch $@
 
-# Only the modules that get imported are compiled to bytecode, which must then be kept.
-test-nullgpu test-gpu test-lowest test-newest: export PYTHONDONTWRITEBYTECODE :=
 .venv-cuda/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-cuda
 	.venv-cuda/bin/python -m pip install --quiet --no-compile "$(CUDA_TORCH)" pytest psutil --editable ".[hf]"

@@ -12,6 +12,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -69,7 +70,7 @@ def measure_rank(args):
     dist.init_process_group("gloo")
     workload, (name,) = WORKLOADS[args.workload], args.entries
     with torch.device("meta"):
-        model = workload.model()
+        model = replace(workload, device="meta").model()
     step = ENTRIES[name][1](model, args.rank_in)
     storages, losses, history = {}, [], []
     register_optimizer_step_post_hook(lambda done, *_: storages.update(state_storages(done)))
