@@ -12,7 +12,6 @@ import json
 import subprocess
 import sys
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -69,8 +68,7 @@ def state_storages(optimizer):
 def measure_rank(args):
     dist.init_process_group("gloo")
     workload, (name,) = WORKLOADS[args.workload], args.entries
-    with torch.device("meta"):
-        model = replace(workload, device="meta").model()
+    model = workload.meta_model()
     step = ENTRIES[name][1](model, args.rank_in)
     storages, losses, history = {}, [], []
     register_optimizer_step_post_hook(lambda done, *_: storages.update(state_storages(done)))

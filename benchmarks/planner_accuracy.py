@@ -77,8 +77,7 @@ def worst(value):
 
 
 def plan_for(workload, cluster):
-    with torch.device("meta"):
-        model = replace(workload, device="meta").model()
+    model = workload.meta_model()
     return find_plan(model, workload.batch(0), cluster, optimizer=adamw([torch.zeros(1)]))
 
 

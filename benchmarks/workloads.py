@@ -57,6 +57,10 @@ class Workload:
         torch.manual_seed(0)
         return AutoModelForCausalLM.from_config(self.config()).to(self.device).train()
 
+    def meta_model(self):
+        with torch.device("meta"):
+            return replace(self, device="meta").model()
+
     def batch(self, step):
         """Four batches in turn: the loss then falls, so that a wrong update shows in it."""
         generator = torch.Generator().manual_seed(step % 4)

@@ -14,7 +14,6 @@ from torch.utils import _python_dispatch, _pytree
 
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
-HigherOrderOperator = torch._ops.HigherOrderOperator
 DispatchMode = _python_dispatch.TorchDispatchMode
 FakeTensor = fake_tensor.FakeTensor
 FakeTensorMode = fake_tensor.FakeTensorMode
