@@ -46,6 +46,9 @@ def run_ranks(world_size, fn, *args, shared_memory=True, timeout=120, **kwargs):
     call = pickle.dumps((fn, args, kwargs))
     key = world_size, shared_memory
     world = _worlds.pop(key, None)
+    # gloo's threads poll even when idle: two dozen waiting ranks would take a fifth of a core.
+    for idle in _worlds.values():
+        idle.send_signal(signal.SIGSTOP)
     if world is not None and not world.alive():
         world.stop()
         world = None
@@ -97,6 +100,7 @@ class _World:
         return all(process.is_alive() for process in self.processes)
 
     def run(self, call, timeout):
+        self.send_signal(signal.SIGCONT)
         deadline = time.monotonic() + timeout
         for pipe in self.pipes:
             pipe.send((sys.path, os.getcwd(), call))
@@ -135,13 +139,16 @@ class _World:
                 os.kill(self.processes[rank].pid, signal.SIGUSR1)
             time.sleep(0.1)
 
+    def send_signal(self, number):
+        for process in self.processes:
+            if process.is_alive():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(process.pid, number)
+
     def stop(self):
         # Freeze all first, or the last ones would report the death of the first.
-        for number in (signal.SIGSTOP, signal.SIGKILL):
-            for process in self.processes:
-                if process.is_alive():
-                    with contextlib.suppress(ProcessLookupError):
-                        os.kill(process.pid, number)
+        self.send_signal(signal.SIGSTOP)
+        self.send_signal(signal.SIGKILL)
         for process, pipe in zip(self.processes, self.pipes, strict=True):
             process.join()
             pipe.close()
