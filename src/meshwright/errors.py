@@ -20,6 +20,10 @@ class CaptureError(MeshwrightError):
     """A model cannot be recorded as a static program."""
 
 
+class NoBreakError(CaptureError):
+    """The same, where a graph break would not help."""
+
+
 class InexactError(MeshwrightError):
     """The result could not be made equal to one device's."""
 

@@ -1,5 +1,8 @@
 """In an ordinary loop, each rank runs the experts on its share of the tokens."""
 
+import random
+
+import numpy
 import pytest
 import torch
 
@@ -18,6 +21,7 @@ def gradients(implementation, axes=None, plan=None):
     model, batch = zoo.build("mixtral", intermediate_size=WIDTH), zoo.batch("mixtral", rows=8)
     model.set_experts_implementation(implementation)
     if axes:
+        random.seed(0), numpy.random.seed(0)  # or a new world's first pass would send their states
         mw.parallelize(model, None, mw.Mesh(**axes), plan, example=batch)
     with Arithmetic() as counted, collectives() as calls:
         model(**batch).loss.backward()

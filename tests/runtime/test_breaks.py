@@ -468,19 +468,6 @@ def test_a_weight_that_changes_before_backward_is_an_error_as_in_pytorch():
             history(setting, loss_fn)
 
 
-def clamps_data(activation, state, model, x):
-    output = activation(model(x))
-    output.data.clamp_(max=0.5 * output.max().item())
-    return output
-
-
-def test_a_write_through_data_is_refused_only_if_backward_reads_the_tensor():
-    with pytest.raises(mw.MeshwrightError, match=r"through \.data.*static=False"):
-        history(ALONE, partial(clamps_data, torch.tanh))
-    unread = partial(clamps_data, torch.neg)
-    torch.testing.assert_close(history(ALONE, unread), history(Setting(), unread), **TOLERANCE)
-
-
 def keeps_a_mapped_tensor(state, model, x):
     state.log.append(output := model(x))
     return torch.vmap(torch.sin)(output)

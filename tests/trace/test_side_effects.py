@@ -408,3 +408,19 @@ def drifting_apart(holder):
 @pytest.mark.parametrize("holder", ["buffer", "teacher", "closure"])
 def test_a_tensor_that_one_rank_changes_on_a_later_step_is_refused(holder):
     run_ranks(2, drifting_apart, holder)
+
+
+def powers(setting):
+    exponents, log = iter([3.0, 2.0, 0.5, -0.5, 1.5]), []
+
+    def loss_fn(model, x):
+        log.append(torch.tensor([-torch.inf, -0.0, 4.0]) ** next(exponents))
+        return squared(model, x)
+
+    trained(setting, mlp(), loss_fn, batches=BATCHES[:1] * 5)
+    return log
+
+
+def test_a_changing_exponent_takes_roots_as_a_fixed_one_does():
+    actual = powers(Setting({"dp": 1}, mode="static"))
+    torch.testing.assert_close(actual, powers(Setting()), equal_nan=True)

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -103,6 +103,13 @@ def has_borrowed_memory(tensor: torch.Tensor) -> bool:
 def write_count(tensor: torch.Tensor) -> int:
     """How often a tensor was changed in place. Writes through `.data` do not count."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def keeping_write_counts(
+    tensors: Iterable[torch.Tensor],
+) -> contextlib.AbstractContextManager[None]:
+    counted = tuple(tensor for tensor in tensors if not tensor.is_inference())
+    return torch.autograd._unsafe_preserve_version_counter(counted)
 
 
 _stamps: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()

@@ -30,12 +30,19 @@ def _clamp(self: Tensor, min: Any = None, max: Any = None) -> Tensor:
     return self if max is None else torch.minimum(self, max)
 
 
+def _pow(self: Tensor, exponent: Tensor) -> Tensor:
+    """For the numbers 0.5 and -0.5, PyTorch takes a root, which differs at -inf and -0.0."""
+    if not self.is_floating_point():
+        return self**exponent
+    return torch.where(exponent.abs() == 0.5, self.sqrt() ** exponent.sign(), self**exponent)
+
+
 _FORMS: dict[str, tuple[str, Callable[..., Tensor]]] = {
     **{name: ("self other", _plain(name)) for name in (*_ARITHMETIC, *_COMPARISONS)},
     "add": ("self other alpha", lambda self, other, alpha: self + other * alpha),
     "sub": ("self other alpha", lambda self, other, alpha: self - other * alpha),
     "rsub": ("other alpha", lambda self, other, alpha: other - self * alpha),
-    "pow": ("self exponent", lambda self, exponent: self**exponent),
+    "pow": ("self exponent", _pow),
     "clamp": ("min max", _clamp),
     "clamp_min": ("min", _clamp),
     "clamp_max": ("max", _clamp),

@@ -71,6 +71,8 @@ class Recorder(_torch.DispatchMode):
         """What would be a sharded tensor in eager mode."""
         self.answers: list[Any] = []
         """The values that the next ops read, in order."""
+        self.memories_in_backward: set[int] | None = None
+        """If it is a set, it gains the storages that are handed to ops in backward."""
         self._module_names = module_names or {}
         self._open_calls: list[tuple[str | None, int]] = []
         self._aliases: dict[int, tuple[Tensor, Alias]] = {}
@@ -185,6 +187,10 @@ class Recorder(_torch.DispatchMode):
         if self.fake_mode and _assigns_through_mask(op, args):
             raise CaptureError("it assigns through a mask, whose values decide a gradient's shape")
         args, kwargs = map_leaves(Tensor, self._known, args, kwargs)
+        if self.memories_in_backward is not None:
+            self.memories_in_backward.update(
+                map(_torch.storage_identity, leaves(Tensor, args, kwargs))
+            )
         if (function := rewrite_for(op)) and self._should_rewrite(op, args, kwargs):
             with self:
                 returned = function(op, bind(op, args, kwargs))

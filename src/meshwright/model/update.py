@@ -125,6 +125,7 @@ class Update:
 
     def step_optimizer(self) -> None:
         self.call_optimizer()
+        torch.clear_autocast_cache()  # an autocast around the loop would keep the old weights
         self.unused.stepped.update(members_of(self.optimizer))  # skipping an overflow is no loss
         self.unused.clear(self.parameters)
         self.is_open = False

@@ -110,6 +110,14 @@ def native_batch_norm_backward(op: OpOverload, arguments: dict[str, Any]) -> Any
     return aten.native_batch_norm_backward(grad, x, *statistics, True, eps, [True] * 3)
 
 
+@rewrite("native_batch_norm_backward")
+def batch_norm_backward_without_buffers(op: OpOverload, arguments: dict[str, Any]) -> Any:
+    """In training it does not read them, so they may change before it runs."""
+    if not arguments["train"] or arguments["running_mean"] is None:
+        return NotImplemented
+    return op(**{**arguments, "running_mean": None, "running_var": None})
+
+
 def _batch_norm_signature(
     call: OpCall, training: bool, decomposition: Callable[..., Any]
 ) -> Signature:

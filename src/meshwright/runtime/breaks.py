@@ -46,7 +46,8 @@ class Breaks:
     def running(self, of_step: OpenSegment | None = None) -> Iterator[None]:
         """Inside, calls of parallelized models begin segments, once that of the step has ended."""
         token, self.latest = active_breaks.set(self), of_step
-        self.findings.programs, self.findings.has_made_real_calls = [], False
+        findings = self.findings
+        findings.programs, findings.has_made_real_calls, findings.changes_weights = [], False, False
         try:
             yield
         except BaseException as error:

@@ -2,7 +2,8 @@
 
 The backward program is compiled for the gradients of certain outputs. If others come, another is
 compiled and forward runs again for it. What no program can give comes from an eager replay of the
-log: a gradient of a gradient, or the gradient that reaches an inner output from a later one.
+log: a gradient of a gradient, the gradient that reaches an inner output from a later one, or one
+that reads a tensor which has been overwritten since.
 
 To notice that the latter is wanted, a chain of `_OutputLink` nodes ties each output to the inner
 ones before it. Usually nothing flows along those edges:
@@ -15,7 +16,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
@@ -24,14 +25,16 @@ import torch
 from torch import Tensor
 
 from meshwright import _torch
-from meshwright.errors import CaptureError, InexactError
+from meshwright.errors import InexactError
 from meshwright.ir.graph import InputKey, Sink, Source
 from meshwright.plan.parallelized import Parallel, random_mode
 from meshwright.rules.factories import strides_like
 from meshwright.runtime.call import StepCall
 from meshwright.runtime.lazy_logits import LazyLogits, blank_logits
+from meshwright.runtime.overwrites import Change, SavedTensor
 from meshwright.runtime.program import write_buffers
 from meshwright.tensor import order
+from meshwright.tensor.marks import WriteMark
 from meshwright.tensor.sharded import ShardedTensor, copy_of, layout_of, plain, relayout
 from meshwright.tensor.spec import Spec
 from meshwright.trace.ambient import Ambient, applied
@@ -50,9 +53,9 @@ _CHANGED = (
     "operation: a weight has changed between the forward and the backward program of a module's "
     "call. If backward does not need that weight, use static=False"
 )
-_OVERWRITTEN = (
-    "a tensor that backward reads was changed through .data after a graph break. PyTorch would "
-    "differentiate with the new values, which the backward program cannot see: use static=False"
+_CHANGED_DATA = (
+    "a weight was changed through .data between the forward and the backward program of a module's "
+    "call, which would not use the values that PyTorch uses: pass static=False"
 )
 _FREED = (
     "Trying to backward through the graph a second time: what a module's call saved for backward "
@@ -64,6 +67,10 @@ class Owner(Protocol):
     """The place in the user's code whose call this is."""
 
     state: Parallel
+
+    @property
+    def changes_weights(self) -> bool:
+        """Whether the Python has written to a parameter, and so may do it again."""
 
     def call_for(self, call: StepCall, differentiated: tuple[Ref, ...]) -> StepCall | None:
         """The call whose backward takes these gradients, or None. All ranks ask at once."""
@@ -111,8 +118,10 @@ def _plan(call: StepCall) -> SegmentPlan:
 def _finish_forward(call: StepCall, outputs: Mapping[OutputKey, Tensor]) -> dict[Ref, Tensor]:
     """Make the program's writes, and return its outputs with the strides that the log has."""
     run = call.python
-    write_buffers(call.tensors, outputs)
-    call.write_batch(outputs)
+    uncounted = [call.tensors[key] for key in _plan(call).uncounted if key in call.tensors]
+    with _torch.keeping_write_counts(uncounted):
+        write_buffers(call.tensors, outputs)
+        call.write_batch(outputs)
     run.draws.finish()
     made = {}
     for ref, key in _plan(call).outputs.items():
@@ -141,10 +150,8 @@ def _with_views(
             _make_view(run, ref, tensors)
         elif node is not None and earlier and ref in plan.differentiable:
             linked = [tensors[each] for each in earlier]
-            tensors[ref], earlier = (
-                _OutputLink.apply(node, ref, earlier, tensors[ref], *linked),
-                [ref],
-            )
+            tensors[ref] = _OutputLink.apply(node, ref, earlier, tensors[ref], *linked)
+            earlier = [ref]
         if ref in plan.inner and ref not in earlier:
             earlier.append(ref)
         if isinstance(tensor := tensors[ref], ShardedTensor):
@@ -174,6 +181,7 @@ class _BackwardPass:
     """The gradients that the outputs have got from outside the segment."""
     watched: set[Ref] = field(default_factory=set)
     """Inner tensors whose whole gradient is wanted, and so goes through the real ones."""
+    overwritten: dict[Ref, Change] = field(default_factory=dict)
     inputs: dict[Ref, Tensor] = field(default_factory=dict)
     replayed: dict[Ref, Tensor] = field(default_factory=dict)
 
@@ -184,14 +192,16 @@ class _JoinedCall:
     def __init__(self, call: StepCall, owner: Owner) -> None:
         self._call, self._owner, self._plan = call, owner, _plan(call)
         inputs = call.python.inputs
-        # The Python may overwrite any of these before backward.
-        self._copies = {ref: _copy(t) for ref, t in inputs.items() if not is_parameter(t)}
-        self._writes = {ref: _writes_to(tensor) for ref, tensor in inputs.items()}
+        weights = {ref for ref, tensor in inputs.items() if is_parameter(tensor)}
+        self._weights = set() if owner.changes_weights else weights
+        """These are too large to copy, and must stay as they are until backward."""
+        self._copies = {ref: _copy(t) for ref, t in inputs.items() if ref not in self._weights}
+        self._to_watch = self._plan.read_by_backward - self._weights
+        self._marks = {ref: WriteMark.of(tensor) for ref, tensor in inputs.items()}
         self._generators = current_states(call.python.draws.first_states)
         self._saved: list[Tensor] | None = None
         self._inner: dict[Ref, tuple[weakref.ref[Tensor], Mapping[int, Any]]] = {}
-        self._read_by_backward: dict[Ref, tuple[Tensor, tuple[int, int]]] = {}
-        """Activations that the Python holds, each with its writes at the end of forward."""
+        self._read_by_backward: dict[Ref, SavedTensor] = {}
         self._pass = _BackwardPass(-1)
         self._is_freed = False
 
@@ -206,17 +216,14 @@ class _JoinedCall:
     def watch(self, tensors: Mapping[Ref, Tensor]) -> None:
         for ref in self._plan.inner:
             self._inner[ref] = weakref.ref(tensors[ref]), _torch.hook_registry(tensors[ref])
-        for ref in self._plan.read_by_backward:
-            if isinstance(tensors[ref], ShardedTensor) and not is_parameter(tensors[ref]):
-                alias = tensors[ref].detach()
-                self._read_by_backward[ref] = alias, _writes_to(alias)
+        run = self._call.python
+        changed = changed_inputs(run) if run.inputs.written else set()
+        for ref in self._to_watch:
+            values = None if ref in changed else self._copies.get(ref)
+            self._read_by_backward[ref] = SavedTensor(tensors[ref], values)
 
-    def _check_no_data_was_written(self, plan: SegmentPlan) -> None:
-        for ref in plan.read_by_backward & self._read_by_backward.keys():
-            tensor, (version, writes) = self._read_by_backward[ref]
-            version_now, writes_now = _writes_to(tensor)
-            if version_now == version and writes_now != writes:
-                raise CaptureError(_OVERWRITTEN)
+    def is_read_by_backward(self, ref: Ref) -> bool:
+        return ref in self._to_watch
 
     def _is_watched(self, ref: Ref) -> bool:
         if ref not in self._inner:
@@ -227,7 +234,9 @@ class _JoinedCall:
 
     def _current_pass(self, arrived: Mapping[Ref, Tensor | None]) -> _BackwardPass:
         if self._pass.number != _torch.running_backward_id():
-            self._pass = _BackwardPass(_torch.running_backward_id())
+            read = {} if self._is_freed else self._read_by_backward
+            overwritten = {ref: change for ref, each in read.items() if (change := each.change())}
+            self._pass = _BackwardPass(_torch.running_backward_id(), overwritten=overwritten)
             _torch.after_backward(partial(setattr, self, "_pass", _BackwardPass(-1)))
         self._pass.arrived |= {ref: grad for ref, grad in arrived.items() if grad is not None}
         if self._is_freed and self._pass.arrived:
@@ -253,12 +262,11 @@ class _JoinedCall:
         differentiated = tuple(ref for ref in plan.differentiable if ref in current.arrived)
         if not differentiated:
             return [None] * len(plan.sources)
-        inputs, is_eager = self._call.python.inputs, current.watched or torch.is_grad_enabled()
+        inputs = self._call.python.inputs
+        is_eager = current.watched or current.overwritten or torch.is_grad_enabled()
         if is_eager or (call := self._owner.call_for(self._call, differentiated)) is None:
-            self._check_no_data_was_written(plan)
             found, _ = self._eager_gradients(current, [], [*plan.sources])
         else:
-            self._check_no_data_was_written(_plan(call))
             found = self._run_backward(call, current.arrived)
             frees_graph = _torch.is_plain_backward() and not _torch.backward_keeps_graph()
             if frees_graph and _plan(call).is_last_backward:
@@ -273,7 +281,7 @@ class _JoinedCall:
     def _run_backward(self, call: StepCall, arrived: Gradients) -> Mapping[Ref, Tensor | None]:
         if call.program.backward is None:
             return {}
-        weights = _plan(call).needed - self._copies.keys()
+        weights = _plan(call).needed & self._weights
         if self._saved is None or call is not self._call:
             self._saved = None
             with self._repeating(weights):
@@ -292,16 +300,17 @@ class _JoinedCall:
     @contextlib.contextmanager
     def _repeating(self, weights: set[Ref]) -> Iterator[None]:
         """Inside, forward can run again and give the same, as far as it depends on `weights`."""
-        self._check_unchanged(weights, counts_data=True)
+        self._check_unchanged(weights)
         with drawing_from(self._generators), random_mode(self._owner.state.plan):
             yield
 
-    def _check_unchanged(self, refs: set[Ref], counts_data: bool = False) -> None:
-        """Backward may follow a write through `.data`, as in PyTorch. A second forward may not."""
+    def _check_unchanged(self, refs: Iterable[Ref]) -> None:
         for ref in refs:
-            now, before = _writes_to(self._call.python.inputs[ref]), self._writes[ref]
-            if now[0] != before[0] or (counts_data and now != before):
+            now, before = WriteMark.of(self._call.python.inputs[ref]), self._marks[ref]
+            if now.version != before.version:
                 raise RuntimeError(_CHANGED)
+            if now != before:
+                raise InexactError(_CHANGED_DATA)
 
     def _eager_gradients(
         self, current: _BackwardPass, inner: Sequence[Ref], sources: Sequence[Ref]
@@ -342,8 +351,11 @@ class _JoinedCall:
         owner.note_eager_backward(run)
         self._saved = None
         is_differentiated = torch.is_grad_enabled()
-        with self._repeating(self._writes.keys() - self._copies.keys()), torch.enable_grad():
-            current.inputs = stand_ins(run, run.inputs | self._copies)
+        with self._repeating(self._weights), torch.enable_grad():
+            written = {
+                ref: _copy(self._copies[ref]) for ref in current.overwritten.keys() & self._copies
+            }
+            current.inputs = stand_ins(run, run.inputs | self._copies | written)
             if is_differentiated:  # the gradient of the gradient must reach the real inputs
                 self._check_unchanged(set(plan.sources))
                 changed = changed_inputs(run)
@@ -351,7 +363,10 @@ class _JoinedCall:
                 tied = [ref for ref in plan.sources if ref not in changed]
                 current.inputs |= {ref: torch.ops.aten.alias(run.inputs[ref]) for ref in tied}
             inputs = owner.shard_batch(run, current.inputs)
-            current.replayed = replay_forward(run, inputs, {*plan.differentiable, *plan.inner})
+            wanted = {*plan.differentiable, *plan.inner, *current.overwritten}
+            current.replayed = replay_forward(run, inputs, wanted)
+        for ref, change in current.overwritten.items():
+            change.repeat_on(current.replayed[ref])
 
     def _like(self, grad: Tensor | None, tensor: Tensor | None) -> Tensor | None:
         """A gradient in the form that the autograd node before `tensor` expects."""
@@ -362,12 +377,6 @@ class _JoinedCall:
                 grad = grad.full() if torch.is_grad_enabled() else plain(grad)
             return grad.to(tensor.device)
         return grad if tensor.is_leaf else relayout(grad, layout_of(tensor).reduced())
-
-
-def _writes_to(tensor: Tensor) -> tuple[int, int]:
-    """Autograd's count, and for a sharded tensor one that includes writes through `.data`."""
-    is_sharded = isinstance(tensor, ShardedTensor)
-    return _torch.write_count(tensor), vars(tensor)["_memory"].writes if is_sharded else 0
 
 
 def _copy(tensor: Tensor) -> Tensor:
@@ -391,8 +400,10 @@ class _BothPrograms(torch.autograd.Function):
 class _OutputLink(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, node: _JoinedCall, ref: Ref, earlier: list[Ref], output: Tensor, *_: Tensor
+        ctx: Any, node: _JoinedCall, ref: Ref, earlier: list[Ref], output: Tensor, *linked: Tensor
     ) -> Tensor:
+        # As their users' nodes would, it keeps them alive, and with them what `.data` was set to.
+        ctx.save_for_backward(*(t for r, t in zip(earlier, linked) if node.is_read_by_backward(r)))
         ctx.node, ctx.ref, ctx.earlier, ctx.made_plain = node, ref, earlier, True
         ctx.set_materialize_grads(False)
         if isinstance(output, ShardedTensor):  # no op may read lazy logits

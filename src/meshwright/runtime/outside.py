@@ -12,6 +12,7 @@ from meshwright.ir.graph import InputKey, Source
 from meshwright.layout.mesh import Grid
 from meshwright.model.parameters import is_as_shared
 from meshwright.runtime.call import StepCall
+from meshwright.runtime.recording import Recording
 from meshwright.runtime.request import Task
 from meshwright.tensor import replicated
 from meshwright.tensor.checksum import checksum
@@ -55,7 +56,7 @@ class OutsideTensors:
                 self._note(key, tensor)
                 mark = self._changes = self._changes + 1
             # The program's own write is the same everywhere.
-            now[id(tensor)] = _Seen(tensor, writes + (key in call.recording.written), mark)
+            now[id(tensor)] = _Seen(tensor, writes + _counts_a_write(call.recording, key), mark)
             marks.append(mark)
         self._seen[task] = now
         return marks
@@ -78,3 +79,9 @@ class OutsideTensors:
         is_buffer = key[0] is Source.BUFFER
         name = f"the buffer {key[1]}" if is_buffer else "a tensor from outside the model"
         replicated.ledger(self._grid).note(name, tensor)
+
+
+def _counts_a_write(recording: Recording, key: InputKey) -> bool:
+    return key in recording.written and not (
+        recording.segment and key in recording.segment.uncounted
+    )

@@ -22,6 +22,7 @@ from meshwright.errors import CommunicationError, InexactError, is_our_fault
 from meshwright.plan.parallelized import random_mode
 from meshwright.runtime.call import StepCall
 from meshwright.runtime.joined import run_segment
+from meshwright.runtime.overwrites import repeat_writes_before_backward
 from meshwright.runtime.readers import Meeting, name_of_entry, serve_first_reader
 from meshwright.runtime.request import StepRequest
 from meshwright.runtime.sites import Level, RunSite
@@ -58,6 +59,10 @@ class OpenSegment:
         self.opened: OpenRun | None = None
         self._is_in_module = False
         site.begin_run()
+
+    @property
+    def changes_weights(self) -> bool:
+        return self._site.findings.changes_weights
 
     def attach(self, opened: OpenRun) -> None:
         self.opened = opened
@@ -148,6 +153,7 @@ class OpenSegment:
         callbacks = dict(opened.tracer.callbacks.by_position) if obstacle else None
         run = opened.cut(self._site.expectations)
         self._site.findings.has_made_real_calls = True
+        self._site.findings.changes_weights |= opened.tracer.changes_weights
         with _for_real(), run.progress.ending():
             self._before_real_calls()
             call = self._agreed_call(run, obstacle)
@@ -196,6 +202,10 @@ class OpenSegment:
         with _torch.unprofiled():
             made = replay_forward(run, inputs, {*run.kept, *returned}, callbacks)
             tensors = fill_kept(run, made)
+            copies = [
+                (run.inputs[r], inputs[r]) for r in run.batch if inputs[r] is not run.inputs[r]
+            ]
+            repeat_writes_before_backward(copies, tensors.values())
         run.draws.finish()
         return [tensors[ref] for ref in returned]
 
@@ -246,7 +256,8 @@ class OpenSegment:
 
     def note_eager_backward(self, run: Run) -> None:
         self._site.findings.warn_of_eager(
-            "backward needs a gradient of a gradient, or that of a tensor inside a module's call"
+            "backward needs a gradient of a gradient, that of a tensor inside a module's call, or "
+            "a tensor that has changed since"
         )
         self._site.set_back(Level.EAGER, run)
 

@@ -54,6 +54,8 @@ class SiteFindings:
     """The forward programs of the running step, or of the last."""
     has_made_real_calls: bool = False
     """Whether that step has come to a break, after which it cannot be undone."""
+    changes_weights: bool = False
+    """Whether its Python has been seen to write to a parameter."""
     is_quiet: bool = False
     _warned: set[str] = field(default_factory=set)
 

@@ -58,9 +58,12 @@ def applied(settings: Ambient) -> Iterator[None]:
     if settings.kernels:
         before = before._replace(kernels=_torch.allowed_kernels())
     _change(before, settings)
+    had_cache = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)  # nothing here would clear it
     try:
         yield
     finally:
+        torch.set_autocast_cache_enabled(had_cache)
         _change(settings, before)
 
 
@@ -93,7 +96,6 @@ class CleanThread(ThreadPoolExecutor):
 
 
 def _set_up(gpu: int | None) -> None:
-    torch.set_autocast_cache_enabled(False)
     torch.autograd.set_multithreading_enabled(False)
     if gpu is not None:
         torch.cuda.set_device(gpu)

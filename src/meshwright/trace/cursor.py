@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from typing import Any
 
-import numpy
 import torch
 from torch import Tensor
 
@@ -132,9 +131,6 @@ class Cursor:
     def _encode_object(self, value: Any) -> Encoded:
         if isinstance(value, Tensor):
             return self.ref_of(value)
-        if isinstance(value, numpy.ndarray) and value.dtype.kind in "biufc":
-            with _torch.untraced():
-                return self.ref_of(torch.from_numpy(value.copy()))
         if self.log.owns(value):
             return object, value
         raise UnloggableError(type(value).__name__)

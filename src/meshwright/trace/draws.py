@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from meshwright import _torch
-from meshwright.errors import CaptureError
+from meshwright.errors import CaptureError, NoBreakError
 
 _SEEDED_AGAIN = (
     "it sets the state of a generator between two random ops: seed it only before the first, or "
@@ -28,10 +28,6 @@ _MOVED = "after a random op, it moves the generator in another thread or to an o
 States = Sequence[tuple[torch.Generator, Tensor]]
 _STAND_IN_STRIDE = 157
 """How far a draw moves its generator meanwhile. Real draws seldom take just so many numbers."""
-
-
-class StandInError(CaptureError):
-    """No graph break helps: real calls would draw from the wrong state too."""
 
 
 class Stream:
@@ -154,7 +150,7 @@ class Draws:
         with _torch.untraced():
             state = _as_bytes([generator.get_state()])
         if state in self._stand_ins or any(state in each.stand_ins for each in self._streams()):
-            raise StandInError(_STAND_IN)
+            raise NoBreakError(_STAND_IN)  # real calls would draw from the wrong state too
 
     def _streams(self) -> list[Stream]:
         explicit = [stream for stream, _ in self._explicit.values()]

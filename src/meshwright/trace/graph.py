@@ -128,6 +128,11 @@ class Capture:
             segment.sources = {ref: key for ref, key in keys.items() if key in sources}
             needed = with_counterparts(graph, (keys[ref] for ref in segment.needed))
             segment.needed = {ref for ref, key in keys.items() if key in needed}
+            read = with_counterparts(
+                graph, (keys[r] for r in segment.read_by_backward & keys.keys())
+            )
+            segment.read_by_backward |= {ref for ref, key in keys.items() if key in read}
+            segment.uncounted = set(with_counterparts(graph, segment.uncounted))
         return Captured(
             graph,
             {key: tensor for key, tensor in fixed.items() if key in graph.inputs},

@@ -20,7 +20,7 @@ from meshwright.trace.encoding import Meta, Number, Ref, encode, ref_at
 from meshwright.trace.history import with_lost_history
 from meshwright.trace.log import Key, NewTensor, Outcome, arguments_of
 
-_SETS_REQUIRES_GRAD = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
+SETS_REQUIRES_GRAD = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 
 
 def infer(
@@ -43,7 +43,7 @@ def infer(
 def _infer(
     key: Key, operands: dict[Ref, Meta], scalars: Sequence[Number], mode: Any, is_unfused: bool
 ) -> Outcome:
-    recorder, is_leaf = Recorder(mode), key[0] in _SETS_REQUIRES_GRAD
+    recorder, is_leaf = Recorder(mode), key[0] in SETS_REQUIRES_GRAD
     with mode:
         fakes = [fake_of(meta) if is_leaf else inner_fake(meta) for meta in operands.values()]
     before = [recorder.add_input(Source.BATCH, at, fake, False) for at, fake in enumerate(fakes)]

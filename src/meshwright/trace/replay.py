@@ -116,6 +116,7 @@ class Replay:
         for ref in refs:
             recorder.value_of(self.tensors[ref])  # a stale view is made again, as part of forward
         recorder.begin(Role.BACKWARD, None)
+        recorder.memories_in_backward = set()
         for ref in refs:
             if (output := self.tensors[ref]).grad_fn is None:
                 continue

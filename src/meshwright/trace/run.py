@@ -251,6 +251,7 @@ class OpenRun:
         """
         with _torch.untraced():
             self.stop()
+            self.tracer.casts.hand_over()
         self.tracer.end()
         kept = _release(self.cursor)
         if any(isinstance(tensor, nn.Parameter) for tensor in kept.values()):

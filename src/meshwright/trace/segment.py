@@ -15,7 +15,7 @@ from torch import Tensor
 from meshwright import _torch
 from meshwright._torch import AutogradNode
 from meshwright.errors import CaptureError
-from meshwright.ir.graph import Graph, InputKey, Role, Sink, Source, Value
+from meshwright.ir.graph import Graph, InputKey, Node, Role, Sink, Source, Value
 from meshwright.trace.ambient import Ambient
 from meshwright.trace.encoding import Ref
 from meshwright.trace.heads import Head, head_of
@@ -51,7 +51,9 @@ class SegmentPlan:
     needed: set[Ref] = field(default_factory=set)
     """The inputs on whose values the backward program's gradients depend."""
     read_by_backward: set[Ref] = field(default_factory=set)
-    """The outputs and inputs whose own values backward reads, as `tanh`'s reads its result."""
+    """The held tensors and inputs whose memory any backward reads, as `tanh`'s reads its result."""
+    uncounted: set[InputKey] = field(default_factory=set)
+    """The inputs whose writes autograd has not counted, as with `.data` or BatchNorm's buffers."""
     is_last_backward: bool = False
     """Whether PyTorch would allow no backward pass after this one, without `retain_graph`."""
     lazy: dict[Ref, Head] = field(default_factory=dict)
@@ -86,12 +88,16 @@ def plan_segment(
         last = [ref for ref in plan.differentiable if ref not in plan.inner]
         differentiated = tuple(scalars[-1:] or last or plan.differentiable)
     plan.differentiated = differentiated
+    plan.read_by_backward = _read_by_backward(replay, [*plan.order, *inputs])
+    # A backward program may also recompute from a weight, or use a copy of it.
+    plan.read_by_backward |= {r for r in _needed(graph, inputs) if inputs[r][0] is Source.PARAMETER}
     if not expectation.reads_logits:
         _leave_out_logits(plan, replay, forward)
     if plan.differentiable:
         _check_repeatable(graph)
     keep_tangents(graph, {ref.index for ref in differentiated})
-    _add_what_gradients_read(plan, graph, inputs)
+    plan.needed = _needed(graph, inputs)
+    plan.uncounted = {key for ref, key in inputs.items() if not _torch.write_count(tensors[ref])}
     plan.is_last_backward = _frees_all(
         [tensors[ref] for ref in differentiated], [tensors[ref] for ref in plan.differentiable]
     )
@@ -136,7 +142,11 @@ def _leave_out_logits(plan: SegmentPlan, replay: Replay, forward: Sequence[Entry
     recorder, roots = replay.recorder, memory_roots(forward)
     viewed = {roots[ref] for ref in plan.order if ref in roots}
     for ref in plan.differentiable:
-        is_unused = ref in plan.inner and ref not in viewed and ref not in plan.differentiated
+        is_unused = ref in plan.inner and ref not in {
+            *viewed,
+            *plan.differentiated,
+            *plan.read_by_backward,
+        }
         if is_unused and plan.outputs[ref][0] is Sink.RESULT and (head := head_of(forward, ref)):
             plan.lazy[ref] = head
             del recorder.graph.outputs[plan.outputs[ref]]
@@ -170,19 +180,24 @@ def _add_gradients(plan: SegmentPlan, replay: Replay, inputs: Mapping[Ref, Input
             replay.recorder.graph.outputs[key] = replay.recorder.value_of(fake.grad)
 
 
-def _add_what_gradients_read(
-    plan: SegmentPlan, graph: Graph, inputs: Mapping[Ref, InputKey]
-) -> None:
+def _gradient_nodes(graph: Graph) -> Iterable[Node]:
     gradients = [value for (sink, _), value in graph.outputs.items() if sink.is_gradient]
-    nodes = graph.ancestors(value.node for value in gradients if value.node)
-    values = {ref: graph.inputs[key] for ref, key in inputs.items()}
-    read = {value for node in nodes for value in node.operands}
-    plan.needed = {ref for ref, value in values.items() if value in read}
+    return graph.ancestors(value.node for value in gradients if value.node)
 
-    values |= {ref: graph.outputs[key] for ref, key in plan.outputs.items() if ref not in plan.lazy}
-    backward = [node for node in nodes if node.role is Role.BACKWARD]
+
+def _needed(graph: Graph, inputs: Mapping[Ref, InputKey]) -> set[Ref]:
+    read = {value for node in _gradient_nodes(graph) for value in node.operands}
+    return {ref for ref, key in inputs.items() if graph.inputs[key] in read}
+
+
+def _read_by_backward(replay: Replay, refs: Iterable[Ref]) -> set[Ref]:
+    """By values alone, a clone is its original. By memory alone, unread arguments count."""
+    recorder = replay.recorder
+    backward = [node for node in _gradient_nodes(recorder.graph) if node.role is Role.BACKWARD]
     saved = {_base(value) for node in backward for value in node.operands}
-    plan.read_by_backward = {ref for ref, value in values.items() if _base(value) in saved}
+    memories = recorder.memories_in_backward or ()
+    seen = [ref for ref in refs if _torch.storage_identity(replay.tensors[ref]) in memories]
+    return {ref for ref in seen if _base(recorder.value_of(replay.tensors[ref])) in saved}
 
 
 def _base(value: Value) -> Value:

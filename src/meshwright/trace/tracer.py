@@ -20,9 +20,10 @@ from meshwright import _torch
 from meshwright._torch import dispatch_modes, function_modes, in_function_transform
 from meshwright.capture.failures import blame, cause_and_line, stops_capture, users_line
 from meshwright.capture.recorder import CALLS_COLLECTIVE, capturing, is_capturing
-from meshwright.errors import CaptureError
+from meshwright.errors import CaptureError, NoBreakError
 from meshwright.tensor.nested import tensors_of
 from meshwright.trace.ambient import Ambient, ambient, kernel_settings
+from meshwright.trace.arrays import has_arrays, with_tensors
 from meshwright.trace.backward import (
     HAS_CHECKPOINT,
     HAS_FUNCTION,
@@ -32,8 +33,9 @@ from meshwright.trace.backward import (
     packs_exactly,
 )
 from meshwright.trace.calls import CallKind, as_on_real_tensors, kind_of
+from meshwright.trace.casts import Casts
 from meshwright.trace.cursor import Cursor
-from meshwright.trace.draws import Draws, StandInError
+from meshwright.trace.draws import Draws
 from meshwright.trace.encoding import Ref, UnloggableError, scalar_at
 from meshwright.trace.expert_sums import unchunked_expert_sums
 from meshwright.trace.inputs import is_parameter
@@ -98,7 +100,7 @@ class Tracer(TorchFunctionMode):
         breaks: BreakHandler | None,
     ) -> None:
         self.modules, self._device_type = modules, cursor.inputs.device.type
-        self.cursor, self.draws = cursor, draws
+        self.cursor, self.draws, self.casts = cursor, draws, Casts(cursor)
         resumed = partial(_resumed, weakref.ref(self))  # a cycle would keep the batch alive
         self.callbacks = Callbacks(cursor, resumed)
         self.special = SpecialCalls(cursor, self.callbacks, resumed, is_planning)
@@ -108,6 +110,7 @@ class Tracer(TorchFunctionMode):
         self.special.hooks.are_logged = not self.is_segment
         self.has_ended = False
         """After a graph break, calls run for real."""
+        self.changes_weights = False
         self._op_logger, self._unprofiled = contextlib.ExitStack(), contextlib.ExitStack()
         self._began_in_inference = torch.is_inference_mode_enabled()
 
@@ -180,6 +183,8 @@ class Tracer(TorchFunctionMode):
                 return self.call(function, args, kwargs, ambient(), kind is _ARITHMETIC)
             if kind is CallKind.CHOOSES_KERNEL:
                 return self.call(function, args, kwargs, (*ambient(), _torch.allowed_kernels()))
+            if kind is CallKind.SETS_DATA:
+                self._before_change([self.cursor.ref_of(args[0])])
             if self.is_segment and kind is CallKind.AUTOGRAD:
                 raise CaptureError("it runs a backward pass")
             if self.is_segment and kind is CallKind.HOOK and type(args[0]) is Pending:
@@ -190,7 +195,7 @@ class Tracer(TorchFunctionMode):
                 raise
             is_read = kind is CallKind.READ and not _is_transformed(args)
             may_break = kind in _MAY_BREAK and stops_capture(error) and self.failure is None
-            may_break = may_break and not isinstance(error, StandInError)
+            may_break = may_break and not isinstance(error, NoBreakError)
             if self.breaks is None or not (may_break and (is_read or self.can_end())):
                 self.note(error)
                 raise
@@ -268,6 +273,9 @@ class Tracer(TorchFunctionMode):
         except UnloggableError as error:
             if kwargs and isinstance(kwargs.get("generator"), torch.Generator):
                 return self._draw(function, args, dict(kwargs), settings, is_op)
+            if has_arrays((args, kwargs)):
+                args, kwargs = with_tensors(function, args, kwargs, cursor.requires_grad)
+                return self.call(function, args, kwargs, settings, has_scalars, is_op)
             if is_op:
                 raise CaptureError(f"it hands a {error} to {function}") from None
             if type(function) is FunctionType:  # the argument may be a function of the user's
@@ -279,6 +287,10 @@ class Tracer(TorchFunctionMode):
         entry = cursor.entry.next
         if entry is None or entry.key != key:
             entry = cursor.find_call(key)
+        if entry.outcome.written:
+            self._before_change(written_by(entry))
+        if settings[1] and torch.is_autocast_cache_enabled():
+            self.casts.note(entry)
         if self.is_segment and (settings[3] or entry.outcome.written) and not is_op:
             self._check_segment_call(entry, Ambient(*settings))
         if (shortcut := entry.shortcut) is None or is_op:
@@ -294,12 +306,19 @@ class Tracer(TorchFunctionMode):
             self.callbacks.finish_call()
         return result
 
+    def _before_change(self, refs: Sequence[Ref]) -> None:
+        self.casts.check_change(refs)
+        inputs, roots = self.cursor.inputs, map(self.cursor.root, refs)
+        self.changes_weights |= any(is_parameter(inputs[ref]) for ref in roots if ref in inputs)
+
     def _check_segment_call(self, entry: Entry, settings: Ambient) -> None:
         """Break before a call that would make all of the segment run eagerly."""
         cursor, cause = self.cursor, None
         roots = [cursor.root(ref) for ref in written_by(entry)]
         if real := [cursor.inputs[root] for root in roots if root in cursor.inputs]:
-            needs_grad = any(cursor.meta(ref).requires_grad for ref in entry.operands)
+            needs_grad = entry.changed or any(
+                cursor.meta(r).requires_grad for r in written_by(entry)
+            )
             if any(map(is_parameter, real)):
                 cause = "it changes a parameter"
             elif settings.grad and needs_grad:

@@ -18,6 +18,7 @@ from meshwright.runtime.request import StepRequest, Task
 from meshwright.runtime.segments import OpenSegment
 from meshwright.runtime.sites import Level, RunSite
 from meshwright.runtime.steps import StaticSteps
+from meshwright.trace.casts import refusing_stale_casts
 from meshwright.trace.run import FinishedEagerly
 from meshwright.train.modes import EagerMode
 
@@ -55,9 +56,10 @@ class BreakableSteps:
             eager = EagerMode(steps.model, steps.state, self._update, function, batch, kind)
             with torch.set_grad_enabled(task.trains), explained(RUN_EAGERLY), breaks.running():
                 breaks.findings.has_made_real_calls = True
-                result = eager.forward()
+                with refusing_stale_casts():
+                    result = eager.forward()
             raise FinishedEagerly(result)
-        with contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as stack, refusing_stale_casts():
             outputs: list[list[object]] = []
 
             def before_real_calls() -> None:
