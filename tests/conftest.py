@@ -49,6 +49,7 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
+        gc.set_threshold(ranks.YOUNG_OBJECTS)
         gc.enable()
 
 

@@ -17,3 +17,9 @@ def covering(*factors, slow=0):
             arguments = [a for v in values for a in (v if isinstance(v, tuple) else [v])]
             cases.setdefault(key, pytest.param(*arguments, marks=[pytest.mark.slow] * bool(turn)))
     return list(cases.values())
+
+
+def all_slow(*factors):
+    """Two covering sets, both for `make test-slow`."""
+    cases = covering(*factors, slow=1)
+    return [pytest.param(*case.values, marks=pytest.mark.slow) for case in cases]

@@ -23,6 +23,8 @@ from unittest import mock
 
 MAX_PROCESSES = 24
 NURSERIES = 4
+YOUNG_OBJECTS = 20_000
+"""Between collections. At Python's 700, the collector takes a twelfth of the tests' time."""
 PRELOAD = [
     "torch._dynamo",
     "torch._inductor.codecache",  # Fixes Inductor's cache, which ranks share, before TMPDIR is set.
@@ -130,6 +132,7 @@ def _fork_on_request(pipe):
             importlib.import_module(name)
     import_bitsandbytes()
     gc.freeze()  # Or every full collection in every rank would scan, and so copy, the libraries.
+    gc.set_threshold(YOUNG_OBJECTS)
     gc.enable()
     context, ranks = multiprocessing.get_context("fork"), {}
     with contextlib.suppress(EOFError):

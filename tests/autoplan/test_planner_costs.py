@@ -67,6 +67,7 @@ def test_the_bubble_of_even_stages_is_the_textbook_one():
         assert prediction.breakdown()["idle"] / prediction.seconds == pytest.approx(3 / 9, abs=0.01)
 
 
+@pytest.mark.slow
 def test_a_few_layers_predict_what_all_of_them_do():
     model = predictor(empty(4096, 9, True), tokens(24, 4096), 12, "h100")
     assert len(model.short.graph.nodes) < len(model.full.graph.nodes) / 2
@@ -128,6 +129,7 @@ def test_a_few_chunks_of_the_head_cost_what_all_of_them_do(monkeypatch):
     assert lengths == [8] and (few.seconds, few.peak) == (every.seconds, every.peak)
 
 
+@pytest.mark.slow
 def test_buckets_that_span_many_small_layers_are_counted():
     model = predictor(empty(128, 24), tokens(16, 9))
     choice = Choice(dp=2, zero=3, microbatches=8, recompute=("layers.*",))

@@ -192,6 +192,7 @@ def check_sample(name, devices, count, **changes):
             assert ok, f"{choice}\n{report}"
 
 
+@pytest.mark.slow
 def test_a_sample_of_the_plans_passes_verify():
     check_sample("llama", 2, 2, num_hidden_layers=2)
 
@@ -205,6 +206,7 @@ def test_a_wider_sample_of_the_plans_passes_verify(name, devices, count):
     check_sample(name, devices, count, num_hidden_layers=4)
 
 
+@pytest.mark.slow
 def test_a_mixtures_experts_are_dealt_out_and_their_tokens_are_counted():
     with torch.device("meta"):
         model = zoo.build("mixtral", num_hidden_layers=1, intermediate_size=8192)

@@ -36,7 +36,7 @@ def test_shares_follow_the_weakest_rank_of_each_part(speeds, shares):
     assert shares_of(Choice(dp=2, tp=2).grid, speeds) == shares
 
 
-@pytest.mark.parametrize("speeds", [[1, 0.5], [0.5, 1]])
+@pytest.mark.parametrize("speeds", [[1, 0.5], pytest.param([0.5, 1], marks=pytest.mark.slow)])
 def test_the_rank_that_finishes_last_sets_the_time(speeds):
     row = 6 * 33 * 64 * (5 * 2 * 193 + VOCABULARY) / 1e9
     for rows, seconds in ((6, 4 * row), (4, 3 * row), (5, 4 * row)):
@@ -64,6 +64,7 @@ def test_a_plan_stays_inside_each_devices_own_memory():
     assert "Its shares: " in explanation(planned, 2) and html_report(planned, "", "", 2)
 
 
+@pytest.mark.slow
 def test_equal_memories_that_only_even_shares_fit_get_even_shares():
     model, batch = empty(192, 1), tokens(2, 9)
     memory = int(1.02 * predictor(model, batch).predict(Choice(tp=2)).peak)

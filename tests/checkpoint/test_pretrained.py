@@ -209,7 +209,9 @@ def lora_round_trip(family, settings, folder):
     ("family", "settings"),
     [
         ("llama", {"modules_to_save": ["model.norm"]}),
-        ("gpt2", {"target_modules": ["c_attn", "c_proj", "wpe"]}),
+        pytest.param(
+            "gpt2", {"target_modules": ["c_attn", "c_proj", "wpe"]}, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_lora_starts_as_the_base_and_exports_its_adapters(family, settings, tmp_path):

@@ -149,6 +149,7 @@ def pretrain(root, out, flags):
         assert main(f"{line} --seq-len 4 --batch-size 3 --save-every 9 {flags}".split()) == 0
 
 
+@pytest.mark.slow
 def test_from_scratch_draws_the_weights_from_the_seed_on_any_mesh():
     np.save("a.npy", STREAM)
     pretrain(".", "one", "--mesh dp=1 --steps 2")

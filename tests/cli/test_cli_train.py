@@ -168,6 +168,7 @@ def test_one_of_several_tasks_does_not_train(files, tmp_path, monkeypatch, capsy
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_pipeline_gets_microbatches_unless_the_model_cannot_have_them(files, tmp_path):
     flags = ["--steps", 2, "--mesh", "pp=2", *SAVE]
     said, _ = run_ranks(2, train_as_rank, line(files, tmp_path / "a", *flags))

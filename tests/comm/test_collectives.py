@@ -89,7 +89,13 @@ def check_collectives(group, counts, dtype, op, in_place, device):
 
 @pytest.mark.parametrize(
     ("size", "rounds"),
-    [(1, 9), (2, 27), (3, 18), (5, 4), pytest.param(8, 9, marks=pytest.mark.slow)],
+    [
+        (1, 9),
+        (2, 27),
+        (3, 18),
+        pytest.param(5, 4, marks=pytest.mark.slow),
+        pytest.param(8, 9, marks=pytest.mark.slow),
+    ],
 )
 def test_collectives_match_plain_pytorch(size, rounds, shared_memory):
     run_ranks(size, random_collectives, rounds, shared_memory=shared_memory)

@@ -41,7 +41,7 @@ def random_traffic():
     assert checks and all(torch.equal(*pair) for pair in checks)
 
 
-@pytest.mark.parametrize("size", [2, 3, 5])
+@pytest.mark.parametrize("size", [2, 3, pytest.param(5, marks=pytest.mark.slow)])
 def test_messages_match_in_posting_order(size, shared_memory):
     run_ranks(size, random_traffic, shared_memory=shared_memory)
 

@@ -68,7 +68,7 @@ def by_blocks(model, batch, axes, plan=None, loss_fn=default_loss):
     ("name", "axes", "plan"),
     [
         ("llama", {"dp": 2, "tp": 3}, mw.Plan(zero=3, microbatches=2)),
-        ("gemma2", {"cp": 2}, mw.Plan(recompute="model.layers.*")),
+        pytest.param("gemma2", {"cp": 2}, mw.Plan(recompute="model.layers.*"), marks=SLOW),
         pytest.param("mixtral", {"ep": 2}, None, marks=SLOW),
         pytest.param("t5", {"tp": 2}, None, marks=SLOW),
         pytest.param("resnet", {"dp": 2}, None, marks=SLOW),

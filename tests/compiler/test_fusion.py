@@ -145,6 +145,7 @@ def test_the_last_weight_is_not_gathered_again_for_backward():
     assert gathered == ["0.weight", "1.weight", "2.weight", "1.weight"]
 
 
+@pytest.mark.slow
 def test_an_automatic_split_cuts_inside_a_layer_to_level_the_stages():
     model, batch = zoo.build("llama", num_hidden_layers=3), zoo.batch("llama")
     ((name, _),) = arranged(model, batch, {"pp": 2})[1].stages.points

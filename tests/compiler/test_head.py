@@ -122,7 +122,7 @@ def test_a_tied_head_on_a_mesh(axes, plan):
     ("axes", "plan"),
     [
         pytest.param({"tp": 2}, mw.Plan(), marks=pytest.mark.slow),
-        ({"tp": 3}, mw.Plan(sequence=True)),
+        pytest.param({"tp": 3}, mw.Plan(sequence=True), marks=pytest.mark.slow),
         ({"dp": 2, "tp": 2}, mw.Plan(zero=3)),
     ],
     ids=short_id,

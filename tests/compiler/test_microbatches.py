@@ -165,7 +165,11 @@ def _each_part_on_its_own(setting, normalized):
 
 @pytest.mark.parametrize(
     ("axes", "schedule"),
-    [({"dp": 2}, "auto"), ({"pp": 2}, "1f1b"), ({"pp": 2, "dp": 2}, "zero-bubble")],
+    [
+        ({"dp": 2}, "auto"),
+        ({"pp": 2}, "1f1b"),
+        pytest.param({"pp": 2, "dp": 2}, "zero-bubble", marks=pytest.mark.slow),
+    ],
     ids=short_id,
 )
 def test_exact_false_treats_each_microbatch_as_a_batch(axes, schedule):

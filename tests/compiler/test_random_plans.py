@@ -231,9 +231,9 @@ def seeds(mode, quick, more):
 @pytest.mark.parametrize(
     ("seed", "mode"),
     [
-        *seeds("simulated", [*range(12), *PLAIN_SEEDS], [*range(12, 20), *range(110, 210)]),
+        *seeds("simulated", [*range(6), *PLAIN_SEEDS], [*range(6, 20), *range(110, 210)]),
         *seeds("static", [20], [21, 22, 23, *range(30, 38)]),
-        *seeds("loop", range(24, 26), [26, 27, 28, 29, *range(45, 62)]),
+        *seeds("loop", [24], [25, 26, 27, 28, 29, *range(45, 62)]),
     ],
 )
 def test_a_random_case_gives_one_devices_numbers(seed, mode):

@@ -140,7 +140,7 @@ USES_OF_LENGTH = {
 NEVER_RESIZED = {"half", "square", "pooled", "variance"}
 """Each length gets a program of its own."""
 SELDOM_RESIZED = {"padded to a multiple"}
-QUICK_USES = {"branch", "one odd length", "window", "root", "half"}
+QUICK_USES = {"branch", "one odd length", "root"}
 
 
 def using_length(use):
@@ -181,6 +181,7 @@ def test_whatever_a_model_does_with_a_length_is_followed(use):
             assert resized == 0 if use in NEVER_RESIZED else resized >= len(LENGTHS) // 4
 
 
+@pytest.mark.slow
 def test_resized_programs_draw_the_masks_of_eager_mode():
     eager, static = (
         run_ranks(2, train_on_lengths, Setting({"tp": 2}, mode=mode), "number", 0.3)
@@ -280,6 +281,13 @@ def train_on_changing_rows(case):
     return "Resized" in str(step.program)
 
 
-@pytest.mark.parametrize("case", ["batch norm", "unevenly sharded", "sharded as by a loader"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param("batch norm", marks=pytest.mark.slow),
+        "unevenly sharded",
+        "sharded as by a loader",
+    ],
+)
 def test_changing_rows_are_right_whether_or_not_they_can_be_resized(case):
     assert run_ranks(2, train_on_changing_rows, case) == [case == "sharded as by a loader"] * 2

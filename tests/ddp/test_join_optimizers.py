@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import meshwright as mw
+from covering import all_slow
 from meshwright.comm import world
 from ranks import run_ranks
 
@@ -44,7 +45,7 @@ def train(name, epochs):
         torch.testing.assert_close(module.state_dict(), oracle.state_dict())
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", ["AdamW", *all_slow(["SGD", "NAdam"])])
 def test_epochs_in_which_other_ranks_run_out(name):
     run_ranks(2, train, name, [(0, 2), (3, 1), (2, 2)])
 

@@ -13,8 +13,8 @@ from oracle import Setting, check_script, check_zoo, short_id
 slow = pytest.mark.slow
 TP3, DP_TP = {"tp": 3}, {"dp": 2, "tp": 2}
 DROPOUT = {"attn_pdrop": 0.2, "resid_pdrop": 0.2, "embd_pdrop": 0.2}
-QUICK = ["llama", "resnet", "mixtral", "bert"]
-OTHERS = ["qwen2", "gemma2", "gpt2", "t5", "vit", "lora"]
+QUICK = ["llama", "bert", "mixtral"]
+OTHERS = ["resnet", "qwen2", "gemma2", "gpt2", "t5", "vit", "lora"]
 MODES = [(TP3, "loop"), (DP_TP, "eager")]
 
 
@@ -132,12 +132,14 @@ def _with_dropout(setting, checkpointing=None):
     [
         ({"dp": 1}, None, "static", None),
         (TP3, mw.Plan(sequence=True), "loop", None),
-        ({"tp": 2}, mw.Plan(sequence=True, microbatches=2), "static", "non-reentrant"),
+        pytest.param(
+            {"tp": 2}, mw.Plan(sequence=True, microbatches=2), "static", "non-reentrant", marks=slow
+        ),
         ({"pp": 2}, mw.Plan(microbatches=3, recompute="transformer.h"), "static", None),
         ({"pp": 2}, None, "eager", None),
         ({"dp": 2}, mw.Plan(zero=3, recompute="transformer.h.*"), "loop", None),
-        ({"tp": 2}, None, "loop", "non-reentrant"),
-        ({"dp": 2}, mw.Plan(zero=3), "loop", "reentrant"),
+        pytest.param({"tp": 2}, None, "loop", "non-reentrant", marks=slow),
+        pytest.param({"dp": 2}, mw.Plan(zero=3), "loop", "reentrant", marks=slow),
         ({"dp": 2}, mw.Plan(microbatches=2), "static", "reentrant"),
         pytest.param(DP_TP, mw.Plan(sequence=True, microbatches=2), "static", None, marks=slow),
         pytest.param(DP_TP, mw.Plan(zero=3), "loop", "reentrant", marks=slow),

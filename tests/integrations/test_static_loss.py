@@ -103,9 +103,9 @@ def _trained(run, cls):
         pytest.param(Reading, {"breaks": True}, marks=pytest.mark.slow),
         (ReadingLater, {"breaks": True, "eager": True, "gradient_checkpointing": True}),
         pytest.param(ClampingLater, {"eager": True}, marks=pytest.mark.slow),
-        (Surgeon, {}),
+        pytest.param(Surgeon, {}, marks=pytest.mark.slow),
         pytest.param(Penalizing, {}, marks=pytest.mark.slow),
-        (Amplifying, {"eager": True}),
+        pytest.param(Amplifying, {"eager": True}, marks=pytest.mark.slow),
         (HookedLater, {"breaks": True, "gradient_accumulation_steps": 2}),
     ],
 )

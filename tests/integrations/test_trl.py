@@ -51,7 +51,12 @@ def _sft(run, lora=False):
     ("axes", "plan", "options"),
     [
         ({"dp": 2}, mw.Plan(zero=3), {"packing": True}),
-        ({"pp": 2}, mw.Plan(microbatches=2), {"loss_type": "dft", "gradient_checkpointing": False}),
+        pytest.param(
+            {"pp": 2},
+            mw.Plan(microbatches=2),
+            {"loss_type": "dft", "gradient_checkpointing": False},
+            marks=slow,
+        ),
         pytest.param({"tp": 2}, None, {"pad_to_multiple_of": None}, marks=slow),
         pytest.param({"dp": 2}, None, {"gradient_accumulation_steps": 1}, marks=slow),
         pytest.param({"dp": 2}, None, {"padding_free": True, "max_length": None}, marks=slow),

@@ -86,7 +86,7 @@ RESNET = {"**.layer.0.convolution": mw.Colwise(), "**.layer.1.convolution": mw.R
     ("name", "styles", "sequence"),
     [
         ("llama", LLAMA, True),
-        ("gpt2", GPT2, False),
+        pytest.param("gpt2", GPT2, False, marks=slow),
         pytest.param("llama", LLAMA, False, marks=slow),
         pytest.param("phi3", PHI3, False, marks=slow),
         pytest.param("resnet", RESNET, False, marks=slow),
@@ -223,6 +223,7 @@ def _sequence_shards(sequence_first):
     return tuple(seen[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sequence_first", [False, True])
 def test_the_residual_stream_is_cut_along_the_sequence(sequence_first):
     shapes = [(4, 5, 6), (3, 5, 6)] if sequence_first else [(5, 4, 6), (5, 3, 6)]

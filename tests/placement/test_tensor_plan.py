@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import zoo
 from compiling import arranged, collectives, compiled
-from covering import covering
+from covering import all_slow, covering
 from meshwright.ir.flops import flops
 from meshwright.ir.graph import Role, Sink
 from meshwright.ir.printer import op_label
@@ -96,11 +96,14 @@ def activation_collectives(name, layers, padded, **changes):
     )
 
 
-BLOCKS = [("llama", {}), ("llama", heads(9, 3)), ("llama", heads(4, 1))]
-BLOCKS += [("gpt2", {}), ("bert", {}), ("gemma2", {})]
+BLOCKS = [("llama", heads(9, 3)), ("llama", heads(4, 1)), ("gpt2", {})]
+MORE_BLOCKS = [("llama", {}), ("bert", {}), ("gemma2", {})]
 
 
-@pytest.mark.parametrize(("name", "changes", "padded"), covering(BLOCKS, [True, False], slow=1))
+@pytest.mark.parametrize(
+    ("name", "changes", "padded"),
+    covering(BLOCKS, [True, False], slow=1) + all_slow(MORE_BLOCKS, [True, False]),
+)
 def test_a_block_costs_two_all_reduces_each_way(name, changes, padded):
     added = activation_collectives(name, 2, padded, **changes)
     added.subtract(activation_collectives(name, 1, padded, **changes))

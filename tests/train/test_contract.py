@@ -10,7 +10,7 @@ from torch import nn
 
 import meshwright as mw
 import oracle
-from covering import covering
+from covering import all_slow, covering
 from meshwright.comm import world
 from oracle import check_script, short_id
 from ranks import run_ranks
@@ -127,7 +127,11 @@ SCRIPTS += [_first_rank_wins, _weights_changed_between_steps]
 
 @pytest.mark.parametrize(
     ("script", "axes", "plan", "mode"),
-    [*covering(SCRIPTS, STATIC, slow=1), *covering(SCRIPTS, EAGER[::-1], slow=1)],
+    [
+        *covering(SCRIPTS, STATIC, slow=1),
+        *covering(SCRIPTS[::2], EAGER[::-1], slow=1),
+        *all_slow(SCRIPTS[1::2], EAGER),
+    ],
     ids=short_id,
 )
 @pytest.mark.filterwarnings("ignore:static=False")

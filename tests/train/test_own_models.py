@@ -142,9 +142,9 @@ COMPILED = [({"dp": 2, "tp": 2}, mw.Plan(sequence=True)), ({"dp": 2, "pp": 2}, m
 @pytest.mark.parametrize(
     ("build", "axes", "plan", "mode"),
     [
-        *covering(MODELS, EAGER, slow=1),
+        *covering(MODELS, EAGER[::-1], slow=1),
         *covering([Encoder, InPlace, Convolutional], COMPILED, ["simulated"], slow=1),
-        *covering(NEED_RANKS, COMPILED, ["static"], slow=1),
+        *covering(NEED_RANKS, COMPILED[::-1], ["static"], slow=1),
     ],
     ids=short_id,
 )
@@ -152,7 +152,9 @@ def test_own_models_match_plain_pytorch(build, axes, plan, mode):
     check_model(build, batches(), axes, plan, mode, loss_fn=classified)
 
 
-@pytest.mark.parametrize("build", [Encoder, Recurrent, Convolutional, Unusual])
+@pytest.mark.parametrize(
+    "build", [Encoder, pytest.param(Recurrent, marks=pytest.mark.slow), Convolutional, Unusual]
+)
 def test_own_models_in_microbatches(build):
     plan = mw.Plan(microbatches=2, schedule="zero-bubble")
     mode = "static" if build in NEED_RANKS else "simulated"
@@ -168,6 +170,7 @@ def _evaluated(setting, build):
         return classified(model.eval(), batch), model(batch[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "mode"), covering([Encoder, Recurrent], ["static", "eager"], slow=1)
 )

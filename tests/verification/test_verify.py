@@ -33,8 +33,15 @@ def _verified(name, axes, plan, changes):
     [
         ("bert", {"tp": 2}, None, ONE_LAYER, (True, False)),
         ("gpt2", {"pp": 2}, mw.Plan(microbatches=2), {"attn_pdrop": 0.3}, (True, True)),
-        ("resnet", {"dp": 2}, mw.Plan(zero=3), {}, (True, False)),
-        ("whisper", {"tp": 2}, None, {"encoder_layers": 1, "decoder_layers": 2}, (True, True)),
+        pytest.param("resnet", {"dp": 2}, mw.Plan(zero=3), {}, (True, False), marks=slow),
+        pytest.param(
+            "whisper",
+            {"tp": 2},
+            None,
+            {"encoder_layers": 1, "decoder_layers": 2},
+            (True, True),
+            marks=slow,
+        ),
         ("llama", {"tp": 2}, mw.Plan(precision="fp16"), ONE_LAYER, (True, False)),
         pytest.param("gpt2", {"tp": 2}, mw.Plan(precision="bf16"), {}, (True, False), marks=slow),
     ],
