@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from meshwright._torch import op_name, schema_of
+from meshwright._torch import op_name, schema_of, shares_memory
 from meshwright.errors import CaptureError
 from meshwright.ir.graph import Value
 from meshwright.rules.call import bind, pure_twin, written_arguments
+from meshwright.rules.table import traits_of
 
 aten = torch.ops.aten
 Emit = Callable[[Any, tuple[Any, ...], dict[str, Any], list[Value]], list[Value]]
@@ -88,3 +90,38 @@ def functional_twin(op: Any) -> Any:
     if twin is None or len(written_arguments(op)) != 1 or len(schema_of(twin).returns) != 1:
         raise CaptureError(f"{op} changes its arguments, and has no functional form")
     return twin
+
+
+def check_result_type(op: Any, computed: torch.dtype, written: torch.dtype) -> None:
+    """A graph casts the twin's result to the dtype that is written. Not every kernel does that."""
+    if computed is written:
+        return
+    if not traits_of(op).is_pointwise:  # `sum`, for one, computes in the dtype of `out`
+        raise CaptureError(f"it has {op} write to a tensor of another dtype than its result's")
+    if not torch.can_cast(computed, written):
+        raise RuntimeError(
+            f"result type {computed} can't be cast to the desired output type {written}"
+        )
+
+
+def check_overlap(op: Any, target: Tensor, operands: Iterable[Tensor]) -> None:
+    """Raise as an elementwise kernel does. Its functional twin would not."""
+    for operand in operands if traits_of(op).is_pointwise else ():
+        if operand is target or not shares_memory(operand, target):
+            continue
+        read, written = _dense_bytes(operand), _dense_bytes(target)
+        is_same = read == written and operand.stride() == target.stride()
+        if read and written and not is_same and read[0] < written[1] and written[0] < read[1]:
+            raise RuntimeError(
+                "unsupported operation: some elements of the input tensor and the written-to "
+                "tensor refer to a single memory location. Please clone() the tensor first"
+            )
+
+
+def _dense_bytes(tensor: Tensor) -> tuple[int, int] | None:
+    """Where it begins and ends in its memory, unless it has gaps, repeats or no elements."""
+    by_stride = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    if not (tensor.numel() and tensor.permute(by_stride).is_contiguous()):
+        return None
+    begin = tensor.storage_offset() * tensor.itemsize
+    return int(begin), int(begin) + tensor.numel() * tensor.itemsize

@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
-from meshwright.capture.numbers import blanks_of, input_dtype, numbers_of, with_inputs
+from meshwright.capture.numbers import (
+    Range,
+    blanks_of,
+    input_dtype,
+    numbers_of,
+    range_of,
+    with_inputs,
+)
 from meshwright.ir.graph import Graph, Node, Source, Value
 from meshwright.ir.text import graph_text, parse_graph
 from meshwright.rules.call import overriding
@@ -21,20 +28,23 @@ class GraphKey(NamedTuple):
     numbers: list[int | float]
     objects: list[object]
     """Arguments that have no text, such as generators."""
+    ranges: Sequence[Range] = ()
+    """For each of the numbers, those that could take its place."""
 
 
 def key_of(graph: Graph) -> GraphKey:
     numbers: list[int | float] = []
     objects: list[object] = []
-    nodes = []
+    nodes, ranges = [], []
     for node in graph.nodes:
         if found := numbers_of(node):
             numbers += found.values()
+            ranges += [range_of(node, number) for number in found.values()]
             blanks = {name: input_dtype(node, number) for name, number in found.items()}
             node = copy.copy(node)
             _set_arguments(node, blanks)
         nodes.append(node)
-    return GraphKey(graph_text(replace(graph, nodes=nodes), objects), numbers, objects)
+    return GraphKey(graph_text(replace(graph, nodes=nodes), objects), numbers, objects, ranges)
 
 
 def graph_of(key: GraphKey, device: torch.device, dynamic_scalars: Collection[int] = ()) -> Graph:

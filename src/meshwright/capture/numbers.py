@@ -6,7 +6,7 @@ mul(x, 0.37)  ->  mul(x, number0)
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -46,7 +46,7 @@ _FORMS: dict[str, tuple[str, Callable[..., Tensor]]] = {
     "clamp": ("min max", _clamp),
     "clamp_min": ("min", _clamp),
     "clamp_max": ("max", _clamp),
-    "lerp": ("weight", lambda self, end, weight: self + weight * (end - self)),
+    "lerp": ("weight", lambda self, end, weight: torch.lerp(self, end, weight)),
     "masked_fill": ("value", lambda self, mask, value: torch.where(mask, value, self)),
     "fill": ("value", lambda self, value: torch.zeros_like(self) + value),
     "full_like": ("fill_value", lambda self, fill_value, **_: torch.zeros_like(self) + fill_value),
@@ -77,7 +77,32 @@ def numbers_of(node: Node) -> dict[str, int | float]:
     named, names = bind(node.op, node.args, node.kwargs), _FORMS[node.name][0].split()
     # Spelled out, the default alpha would hide a plain sum from the passes.
     names = [name for name in names if name != "alpha" or named[name] != 1]
-    return {name: named[name] for name in names if type(named.get(name)) in (int, float)}
+    numbers = {name: named[name] for name in names if type(named.get(name)) in (int, float)}
+    return {name: n for name, n in numbers.items() if range_of(node, n).holds(n)}
+
+
+class Range(NamedTuple):
+    low: int | float
+    high: int | float
+
+    def holds(self, number: int | float) -> bool:
+        return self.low <= number <= self.high
+
+
+def range_of(node: Node, number: int | float) -> Range:
+    """The numbers that may become an input. Kernels wrap or refuse others, but only as numbers."""
+    dtype = node.operands[0].dtype if node.name in _COMPARISONS else node.made[0].dtype
+    if dtype.is_floating_point or dtype.is_complex:
+        most = (
+            torch.finfo(dtype).max
+            if isinstance(number, float)
+            else min(torch.finfo(dtype).max, 2**62)
+        )
+        is_in_place = node.name == "leaky_relu_backward" and node.args[-1]
+        return Range(0 if is_in_place else -most, most)
+    if dtype is torch.bool:
+        return Range(0, 1)
+    return Range(0 if node.name == "pow" else torch.iinfo(dtype).min, torch.iinfo(dtype).max)
 
 
 def blanks_of(node: Node) -> dict[str, torch.dtype]:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from meshwright import _torch
-from meshwright.capture.aliasing import Alias, functional_twin
+from meshwright.capture.aliasing import Alias, check_overlap, check_result_type, functional_twin
 from meshwright.capture.conditions import Condition
 from meshwright.capture.fakes import FakeResults
 from meshwright.errors import CaptureError
@@ -202,7 +202,7 @@ class Recorder(_torch.DispatchMode):
         # A graph of real tensors is only planned from, so it may hold an op that it could not run.
         if self.fake_mode and traits_of(op).depends_on_strides and not _keeps_elements(*args[:4]):
             raise CaptureError(f"{op} depends on how a tensor lies in memory")
-        returned = self._results.run(op, args, kwargs) if self._results else op(*args, **kwargs)
+        returned = self._run(op, args, kwargs)
         tensors = list(returned) if isinstance(returned, list | tuple) else [returned]
         has_numbers = any(isinstance(each, int | float) for each in tensors)
         if has_numbers and self.fake_mode and traits_of(op).is_impure:
@@ -210,6 +210,9 @@ class Recorder(_torch.DispatchMode):
         if any(isinstance(each, Tensor) for each in tensors) or returned is None:
             self._record(op, args, kwargs, (value_args, value_kwargs), tensors)
         return returned
+
+    def _run(self, op: Any, args: Any, kwargs: Any) -> Any:
+        return self._results.run(op, args, kwargs) if self._results else op(*args, **kwargs)
 
     def _answer(self, scalar: Value) -> Any:
         if self.answers:
@@ -259,6 +262,7 @@ class Recorder(_torch.DispatchMode):
         target = bind(op, args, kwargs)[written]
         if not isinstance(target, Tensor):
             raise CaptureError(f"{op} changes a list of tensors in place")
+        check_overlap(op, target, leaves(Tensor, args, kwargs))
         model = Value.of(target)
         if op is aten.copy_.default:
             value = values[0][1]
@@ -269,11 +273,9 @@ class Recorder(_torch.DispatchMode):
                 self.derived.add(value)
         else:
             rest = {name: arg for name, arg in values[1].items() if name != written}
-            dtypes = {tensor.dtype for tensor in leaves(Tensor, args, kwargs)}
-            if len(dtypes) > 1 or not target.is_floating_point():  # the twin may promote
-                computed = Value.of(twin(*args, **{name: kwargs[name] for name in rest}))
-            else:
-                computed = model
+            options = {name: kwargs[name] for name in rest}
+            computed = Value.of(self._run(twin, args, options))
+            check_result_type(op, computed.dtype, model.dtype)
             (value,) = self._emit(twin, values[0], rest, [computed])
         if (value.dtype, value.device) != (model.dtype, model.device):
             conversion = {"dtype": model.dtype, "device": model.device}

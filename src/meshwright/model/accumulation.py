@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 
 import torch
@@ -18,7 +19,7 @@ from meshwright.layout.reshard import ReshardStep, plan_reshard
 from meshwright.layout.storage import update_layout
 from meshwright.tensor.gradient_layout import GradientLayout
 from meshwright.tensor.memory import Memory
-from meshwright.tensor.sharded import ShardedTensor, copy_of, current, layout_of
+from meshwright.tensor.sharded import ShardedTensor, copy_of, current, layout_of, overwrite
 
 Gradients = Mapping[Tensor, Tensor]
 """Each parameter's gradient."""
@@ -49,16 +50,21 @@ def put_gradients(gradients: Gradients) -> None:
 
 @torch.no_grad()
 def add_gradients(fresh: Gradients) -> None:
-    """Add a program's gradients to each `.grad`. The sums are made in the memory of `fresh`."""
+    """Add a program's gradients to each `.grad`, in place as PyTorch does."""
+    sharers = Counter(p.grad._memory for p in fresh if isinstance(p.grad, ShardedTensor))
     for parameter, gradient in fresh.items():
-        earlier = parameter.grad
-        if isinstance(earlier, ShardedTensor) and layout_of(earlier) is layout_of(gradient):
-            assert isinstance(gradient, ShardedTensor)
-            gradient._local.add_(current(earlier)._local)
-        elif earlier is not None:  # as after a step that ran eagerly
-            stored = vars(parameter)["_spec"].layout
-            gradient = copy_of(gradient, stored).add_(earlier)
-        parameter.grad = gradient
+        assert isinstance(gradient, ShardedTensor)
+        earlier, stored = parameter.grad, vars(parameter)["_spec"].layout
+        if earlier is None:
+            parameter.grad = gradient
+        elif not isinstance(earlier, ShardedTensor) or sharers[earlier._memory] > 1:
+            parameter.grad = copy_of(gradient, stored).add_(earlier)
+        elif layout_of(earlier) is layout_of(gradient):
+            overwrite(earlier, current(earlier)._local.add_(gradient._local), layout_of(earlier))
+        elif layout_of(earlier) is stored:  # as after it was read
+            earlier.add_(copy_of(gradient, stored))
+        else:  # as after a step that ran eagerly
+            parameter.grad = copy_of(gradient, stored).add_(earlier)
 
 
 @torch.no_grad()

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 
 from torch import Tensor, nn
 
+from meshwright._torch import write_count
 from meshwright.batch import Batch, batch_size, sample_tensors, write_back
 from meshwright.errors import MeshwrightError
 from meshwright.layout.layout import Layout
@@ -20,7 +21,7 @@ from meshwright.plan.plan import Plan
 from meshwright.plan.styles import Rowwise
 from meshwright.tensor.fallback import depth_of_user_code
 from meshwright.tensor.nested import Nested, map_tensors, replacing_tensors, tensors_of
-from meshwright.tensor.sharded import ShardedTensor, layout_of, plain, relayout
+from meshwright.tensor.sharded import ShardedTensor, layout_of, plain, relayout, shard_of
 
 in_train_step = ContextVar("in_train_step", default=False)
 """True inside a `TrainStep`, which has checked and sharded the batch, and scales the loss."""
@@ -82,7 +83,16 @@ def writing_back(batch: Batch, sharded: Batch) -> Iterator[None]:
         for index, (original, copy) in enumerate(pairs)
         if copy is not original and isinstance(copy, ShardedTensor)
     }
+    originals = tensors_of(batch)
+    counts = {at: write_count(originals[at]) for at in copies if type(originals[at]) is Tensor}
     yield
+    for index, count in counts.items():
+        original, copy = originals[index], copies[index]
+        if write_count(original) != count and not _holds_values_of(copy, original):
+            raise MeshwrightError(
+                "the step has changed the batch through another tensor on its memory, which an "
+                "eager step's shards do not share: pass a clone of the batch"
+            )
     for index, copy in copies.items():
         if copy._memory.writes and not copy.requires_grad:
             write_back(batch, index, plain(copy))
@@ -127,3 +137,9 @@ def check_buffers_filled(model: nn.Module) -> None:
                 f"the buffer {name} has no values: the model was built on the meta device. "
                 "Fill it with mw.load(name_or_folder, model) or mw.load(None, model)"
             )
+
+
+def _holds_values_of(copy: ShardedTensor, original: Tensor) -> bool:
+    """On this rank alone, since only its loader may have written to that memory."""
+    own = shard_of(original, layout_of(copy)).to(copy.device)
+    return bool(copy._memory.writes or own.isclose(copy._local, 0, 0, equal_nan=True).all())

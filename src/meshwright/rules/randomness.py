@@ -55,6 +55,7 @@ def uniform_block(
     return ((state >> (64 - bits)) & (2**bits - 1)).to(dtype).add_(0.5).mul_(2.0**-bits)
 
 
+_NO_CHANCE = "bernoulli expects probabilities from 0 to 1"
 # For torch's jiterator, whose results have their operands' dtype: a word holds `width` booleans.
 MASK_KERNEL = f"""
 template <typename T> T meshwright_mask(T outer, T inner, T key, T width, T shift, T bound) {{
@@ -186,7 +187,10 @@ def _deliver(op: OpOverload, arguments: dict[str, Any], values: Tensor) -> Tenso
 def bernoulli(op: OpOverload, arguments: dict[str, Any]) -> Tensor:
     like, chance = arguments["self"], arguments.get("p", arguments["self"])
     if isinstance(chance, Tensor):
+        aten._assert_async.msg(((chance >= 0) & (chance <= 1)).all(), _NO_CHANCE)
         return _deliver(op, arguments, _uniform(like, arguments) < chance)
+    if not 0 <= chance <= 1:
+        raise RuntimeError(f"{_NO_CHANCE}, not {chance}")
     key = draw_key(arguments.get("generator"))
     if native_for(key) is Native.ALL:
         return _deliver(op, arguments, _native_uniform(like, key, _wide(like)) < chance)

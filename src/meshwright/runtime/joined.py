@@ -37,15 +37,15 @@ from meshwright.tensor import order
 from meshwright.tensor.marks import WriteMark
 from meshwright.tensor.sharded import ShardedTensor, copy_of, layout_of, plain, relayout
 from meshwright.tensor.spec import Spec
-from meshwright.trace.ambient import Ambient, applied
 from meshwright.trace.draws import current_states, drawing_from
 from meshwright.trace.eager import changed_inputs, fill_kept, replay_forward, stand_ins
-from meshwright.trace.encoding import Ref, refs_in
+from meshwright.trace.encoding import Ref
 from meshwright.trace.inputs import is_parameter
 from meshwright.trace.kept import OutputKey
-from meshwright.trace.log import first_meta, maker_of
+from meshwright.trace.log import first_meta
 from meshwright.trace.run import Run
 from meshwright.trace.segment import SegmentPlan, gradient_key
+from meshwright.trace.views import remade_view
 
 Gradients = dict[Ref, Tensor]
 _CHANGED = (
@@ -147,7 +147,7 @@ def _with_views(
     tensors, earlier = run.inputs | outputs, list[Ref]()
     for ref in plan.order:
         if ref not in tensors:
-            _make_view(run, ref, tensors)
+            tensors[ref] = remade_view(run.entries, ref, tensors, run.scalars)
         elif node is not None and earlier and ref in plan.differentiable:
             linked = [tensors[each] for each in earlier]
             tensors[ref] = _OutputLink.apply(node, ref, earlier, tensors[ref], *linked)
@@ -157,19 +157,6 @@ def _with_views(
         if isinstance(tensor := tensors[ref], ShardedTensor):
             tensor._tag = order.tag_for(("output", ref.index))
     return tensors
-
-
-def _make_view(run: Run, ref: Ref, tensors: dict[Ref, Tensor]) -> None:
-    entry = run.entries[maker_of(run.entries, ref)]
-    operands = dict(tensors)
-    for other in set(entry.operands) - tensors.keys():  # `view_as` reads only its shape
-        meta = first_meta(run.entries, other)
-        operands[other] = torch.empty((), dtype=meta.dtype, device=meta.device).expand(meta.shape)
-    args, kwargs = entry.arguments(operands, run.scalars)
-    with applied(Ambient(*entry.key[3])):
-        result = entry.key[0](*args, **kwargs)
-    views = result if isinstance(result, list | tuple) else [result]
-    tensors[ref] = dict(zip(refs_in(entry.result), views, strict=True))[ref]
 
 
 @dataclass

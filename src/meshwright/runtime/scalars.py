@@ -71,7 +71,7 @@ class Formula:
         numbers = list(self.recording.graph_key.numbers)
         for index, sources in self.sources.items():
             value, *others = {form(scalars[scalar]) for scalar, form in sources}
-            if value is None or others:
+            if value is None or others or not self.recording.graph_key.ranges[index].holds(value):
                 return None
             numbers[index] = value
         return self.recording.with_numbers(numbers)

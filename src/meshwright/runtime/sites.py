@@ -13,6 +13,7 @@ from enum import IntEnum
 
 from torch import Tensor, nn
 
+from meshwright._torch import shares_memory
 from meshwright.model.agreement import StepCheck
 from meshwright.model.inputs import split_batch
 from meshwright.plan.parallelized import Parallel
@@ -106,6 +107,10 @@ class RunSite:
     def shard_batch(self, run: Run, inputs: Mapping[Ref, Tensor]) -> dict[Ref, Tensor]:
         """The inputs for an eager replay. Those that it changes stay the Python's own."""
         shards = split_batch([inputs[ref] for ref in run.batch], self.state)
-        changed = changed_inputs(run)
+        changed = [inputs[ref] for ref in changed_inputs(run)]
+
+        def stays(tensor: Tensor) -> bool:
+            return not any(tensor is each or shares_memory(tensor, each) for each in changed)
+
         pairs = zip(run.batch, shards, strict=True)
-        return {**inputs, **{ref: shard for ref, shard in pairs if ref not in changed}}
+        return {**inputs, **{ref: shard for ref, shard in pairs if stays(inputs[ref])}}

@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import get_default_dtype, is_grad_enabled
+from torch import get_default_dtype, is_grad_enabled, is_inference_mode_enabled
 
 from meshwright import _torch
 from meshwright._torch import any_autocast, saved_tensor_hooks
@@ -32,7 +32,7 @@ class Ambient(NamedTuple):
 
 
 def ambient() -> tuple[Any, ...]:
-    grad = is_grad_enabled()
+    grad = is_grad_enabled() and not is_inference_mode_enabled()
     autocast = _autocast_dtypes() if any_autocast() else None
     return grad, autocast, get_default_dtype(), grad and saved_tensor_hooks() is not None
 
@@ -54,7 +54,7 @@ def kernel_settings(device_type: str) -> tuple[object, ...]:
 @contextlib.contextmanager
 def applied(settings: Ambient) -> Iterator[None]:
     """All but the saved-tensor hooks."""
-    before = Ambient(*ambient())
+    before = Ambient(*ambient())._replace(grad=is_grad_enabled())
     if settings.kernels:
         before = before._replace(kernels=_torch.allowed_kernels())
     _change(before, settings)

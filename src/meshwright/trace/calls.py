@@ -35,6 +35,7 @@ class CallKind(Enum):
     ADDRESS = "It hands out a tensor's memory."
     SETS_DATA = "It assigns to `.data`."
     DUAL = "It gives a tensor a tangent."
+    UNDECLARED = "It writes or shares memory, and its schema does not say so."
     SHARDING = "It is a method of sharded tensors."
     FOREIGN = "It runs Python that is not PyTorch's, so the calls that it makes are logged."
     PATCHED = "The same, but it has replaced one of PyTorch's functions, and is already running."
@@ -79,6 +80,9 @@ _NAMES = {
     CallKind.HOOK: "register_hook register_post_accumulate_grad_hook",
     CallKind.COPY: "deepcopy",
     CallKind.DUAL: "make_dual",
+    CallKind.UNDECLARED: """
+        unsafe_chunk unsafe_split unsafe_split_with_sizes batch_norm_update_stats
+        batch_norm_gather_stats batch_norm_gather_stats_with_counts""",
     CallKind.ADDRESS: "data_ptr untyped_storage storage typed_storage dlpack cuda_array_interface",
 }
 _BY_NAME = {name: kind for kind, names in _NAMES.items() for name in names.split()}
@@ -129,7 +133,8 @@ def _kind_of_op(op: Any) -> CallKind:
         return CallKind.PLAIN
     if namespace != "aten":
         return CallKind.FOREIGN if _torch.has_python_autograd(op) else CallKind.ORDINARY
-    return CallKind.ARITHMETIC if _by_name(name) is CallKind.ARITHMETIC else CallKind.ORDINARY
+    kind = _by_name(name)
+    return kind if kind in (CallKind.ARITHMETIC, CallKind.UNDECLARED) else CallKind.ORDINARY
 
 
 def _kind_of_property(name: str, is_read: bool) -> CallKind:

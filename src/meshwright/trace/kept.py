@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,11 +16,11 @@ from meshwright.ir.graph import Sink
 from meshwright.tensor.sharded import ShardedTensor
 from meshwright.trace.encoding import Meta, Ref
 from meshwright.trace.history import History
-from meshwright.trace.log import Entry, memory_roots
+from meshwright.trace.log import Entry, first_meta, memory_roots
 from meshwright.trace.pending import fill
 from meshwright.trace.replay import Replay
 from meshwright.trace.run import Run
-from meshwright.trace.values import run_calls
+from meshwright.trace.views import base_of, remade_view
 
 OutputKey = tuple[Sink, Any]
 _LARGEST_PLAIN = 1 << 16
@@ -114,22 +114,17 @@ def reshaped_in_place(entries: Sequence[Entry], roots: Mapping[Ref, Ref]) -> set
 
 def _as_views(run: Run, views: Sequence[Ref], known: dict[Ref, Tensor]) -> dict[Ref, Tensor]:
     """Repeats the calls that led from tensors that are `known` to `views`."""
-    wanted, calls = set(views), []
-    for entry in reversed(run.entries):
-        for ref, made in zip(entry.refs, entry.outcome.made):
-            if ref in wanted and ref in known and ref not in run.inputs:
-                known[ref] = _with_strides(known[ref], made.meta)  # which the calls count on
-            elif ref in wanted and made.base is not None:
-                wanted.add(entry.operands[made.base])
-                calls.append(entry)
-    # A call such as `view_as` reads only the shapes of its other operands.
-    shapes = {ref: meta for entry in run.entries for ref, meta in zip(entry.refs, entry.metas)}
-    calls = list(dict.fromkeys(reversed(calls)))
-    for ref in {ref for entry in calls for ref in entry.operands} - wanted:
-        meta = shapes[ref]
-        known[ref] = torch.empty((), dtype=meta.dtype, device=meta.device).expand(meta.shape)
-    run_calls(calls, known, run.scalars)
-    return {ref: known[ref] for ref in wanted if ref not in run.inputs}
+    made: dict[Ref, Tensor] = {}
+    for view in views:
+        chain, ref = [], view
+        while ref not in known and ref not in made:
+            chain.append(ref)
+            ref = base_of(run.entries, ref)
+        if ref not in made and ref not in run.inputs:  # the calls count on its strides
+            made[ref] = _with_strides(known[ref], first_meta(run.entries, ref))
+        for ref in reversed(chain):
+            made[ref] = remade_view(run.entries, ref, ChainMap(made, known), run.scalars)
+    return made
 
 
 def _copied(values: Tensor, pending: Tensor | None) -> Tensor:

@@ -22,6 +22,7 @@ from meshwright.tensor.nested import tensors_of
 from meshwright.trace.ambient import Ambient, applied
 from meshwright.trace.calls import CallKind, kind_of
 from meshwright.trace.encoding import Number, Ref, decode, ref_at, refs_in
+from meshwright.trace.handover import Handover
 from meshwright.trace.infer import as_logged, fake_of, inner_fake
 from meshwright.trace.log import Entry, Event, Key, memory_roots
 from meshwright.trace.repeats import LogRepeat
@@ -49,6 +50,8 @@ class Replay:
         self.tensors: dict[Ref, Tensor] = {}
         self.repeats = repeats
         self._skips = {repeat.skipped.start: repeat for repeat in repeats}
+        self._ends = {repeat.block(-1).stop: repeat for repeat in repeats}
+        self.handovers: dict[LogRepeat, Handover] = {}
         self.progress: dict[int, tuple[int, int]] = {}
         """Before each entry, how many forward ops and module calls had been recorded."""
         self.is_segment = any(entry.key[0] is Event.CUT for entry in entries)
@@ -59,6 +62,8 @@ class Replay:
         while True:
             if self.position in self._skips:
                 self._skip(self._skips[self.position])
+            if repeat := self._ends.get(self.position):
+                self.handovers[repeat] = Handover(repeat, self.entries, self.tensors, self.recorder)
             self.progress[self.position] = self.recorder.position, len(self.recorder.graph.calls)
             entry = self.entries[self.position]
             self.position += 1

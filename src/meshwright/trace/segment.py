@@ -31,6 +31,7 @@ from meshwright.trace.log import (
 )
 from meshwright.trace.replay import Replay
 from meshwright.trace.tangents import keep_tangents
+from meshwright.trace.views import base_of
 
 
 @dataclass
@@ -96,6 +97,7 @@ def plan_segment(
     if plan.differentiable:
         _check_repeatable(graph)
     keep_tangents(graph, {ref.index for ref in differentiated})
+    _drop_unreached_gradients(plan, replay)
     plan.needed = _needed(graph, inputs)
     plan.uncounted = {key for ref, key in inputs.items() if not _torch.write_count(tensors[ref])}
     plan.is_last_backward = _frees_all(
@@ -114,15 +116,19 @@ def _add_outputs(
     recorder, roots = replay.recorder, memory_roots(forward)
     sharers, views = Counter(roots.get(ref, ref) for ref in held), set()
     reshaped = reshaped_in_place(forward, roots)
+    changed = {ref for entry in forward for ref, _ in entry.changed}
     for ref in held:
         fake, root = replay.tensors[ref], roots.get(ref, ref)
         is_input = forward[maker_of(forward, root)].key[0] is Event.INPUT
-        if fake.retains_grad or (fake.requires_grad and fake.is_leaf and root is ref):
+        if fake.retains_grad or (
+            fake.requires_grad and fake.is_leaf and (root is ref or ref in changed)
+        ):
             raise CaptureError("it keeps a tensor for its .grad")
         if root is not ref and (is_input or sharers[root] > 1 or 0 in fake.stride()):
             if root in reshaped:
                 raise CaptureError("it keeps views of a tensor that it has reshaped in place")
-            views.update(_views_up_to(forward, ref, root))
+            views.update(chain := _views_up_to(forward, ref, root))
+            _check_history_follows(replay, forward, chain)
             if is_input:
                 continue
             ref = root
@@ -161,12 +167,25 @@ def _views_up_to(entries: Sequence[Entry], ref: Ref, root: Ref) -> list[Ref]:
     chain = []
     while ref is not root:
         chain.append(ref)
-        entry = entries[maker_of(entries, ref)]
-        base = entry.outcome.made[ref.index - entry.count].base
-        if not entry.is_call or base is None:
+        if not entries[maker_of(entries, ref)].is_call:
             raise CaptureError("it keeps a view that an autograd.Function has returned")
-        ref = entry.operands[base]
+        ref = base_of(entries, ref)
     return chain
+
+
+def _check_history_follows(replay: Replay, forward: Sequence[Entry], views: Sequence[Ref]) -> None:
+    """A view that is made again gets its autograd history from its base alone."""
+    start = maker_of(forward, views[-1])
+    family = {*views, base_of(forward, views[-1])}
+    flagged = {
+        ref for entry in forward[start:] if not entry.outcome.written for ref, _ in entry.changed
+    }
+    is_detached = any(
+        not _torch.is_view(tensor) and tensor.requires_grad
+        for tensor in map(replay.tensors.__getitem__, views)
+    )
+    if is_detached or not flagged.isdisjoint(family):
+        raise CaptureError("it keeps an alias of a tensor, with an autograd history of its own")
 
 
 def _add_gradients(plan: SegmentPlan, replay: Replay, inputs: Mapping[Ref, InputKey]) -> None:
@@ -178,6 +197,15 @@ def _add_gradients(plan: SegmentPlan, replay: Replay, inputs: Mapping[Ref, Input
             plan.sources[ref] = source, name
             key = gradient_key(ref, (source, name))
             replay.recorder.graph.outputs[key] = replay.recorder.value_of(fake.grad)
+
+
+def _drop_unreached_gradients(plan: SegmentPlan, replay: Replay) -> None:
+    """Some come from no tangent, as the zeros of `weight ** 0` do, and so have stayed."""
+    nodes = _autograd_nodes(replay.tensors[ref] for ref in plan.differentiated)
+    reached = {id(node.variable) for node in nodes if hasattr(node, "variable")}
+    for ref, key in plan.sources.items():
+        if id(replay.tensors[ref]) not in reached:
+            replay.recorder.graph.outputs.pop(gradient_key(ref, key), None)
 
 
 def _gradient_nodes(graph: Graph) -> Iterable[Node]:

@@ -264,6 +264,7 @@ _REFUSALS = {
     CallKind.SETS_DATA: ASSIGNS_DATA,
     CallKind.SHARDING: "it calls {name}() on a sharded tensor. In a static step every tensor "
     "stands for the whole already, so leave that out",
+    CallKind.UNDECLARED: "it calls {name}, which does not declare what memory it writes or shares",
     CallKind.DUAL: "it uses forward-mode autograd",
     CallKind.PATCHED: "one of PyTorch's functions has been replaced by {name}, which calls it",
 }

@@ -61,6 +61,7 @@ _MAY_BREAK = (
     CallKind.HOOK,
     CallKind.COPY,
     CallKind.DUAL,
+    CallKind.UNDECLARED,
 )
 """Calls of these kinds are refused before they have left anything in the log."""
 _NUMBERS = {int, float, numpy.float64, numpy.float32, numpy.int64, numpy.int32}
@@ -267,7 +268,7 @@ class Tracer(TorchFunctionMode):
         cursor = self.cursor
         values, names = ((*args, *kwargs.values()), (*kwargs,)) if kwargs else (args, ())
         if has_scalars and not _NUMBERS.isdisjoint(map(type, values)):
-            values = [self._scalar(v) if type(v) in _NUMBERS else v for v in values]
+            values = self._with_scalars(function, values)
         try:
             key: Key = function, cursor.encode(values), names, settings
         except UnloggableError as error:
@@ -327,6 +328,11 @@ class Tracer(TorchFunctionMode):
             cause = HAS_CHECKPOINT
         if cause is not None and self.can_end():
             raise CaptureError(cause)
+
+    def _with_scalars(self, function: Any, values: Sequence[Any]) -> Sequence[Any]:
+        if type(values[0]) in _NUMBERS and function.__name__.startswith("pow"):
+            return values  # the gradient has the base's logarithm, which no formula finds again
+        return [self._scalar(value) if type(value) in _NUMBERS else value for value in values]
 
     def _scalar(self, number: Any) -> Any:
         if number == 0 and math.copysign(1, number) < 0:
