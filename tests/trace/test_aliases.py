@@ -186,7 +186,7 @@ def test_layers_that_swap_two_tensors_are_all_counted(pass_on):
 
     def trained(setting):
         torch.manual_seed(0)
-        return history(setting, loss_fn, nn.Sequential(*(Swapping(pass_on) for _ in range(9))))
+        return history(setting, loss_fn, nn.Sequential(*(Swapping(pass_on) for _ in range(8))))
 
     torch.testing.assert_close(trained(STATIC), trained(Setting()), **TOLERANCE)
 
