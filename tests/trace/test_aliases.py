@@ -1,6 +1,7 @@
 """Views, in-place ops and changing numbers do in a static step what they do in plain PyTorch."""
 
 import math
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -92,6 +93,13 @@ def matches_a_logarithm_for_a_while(state, model, x):
     return torch.pow(base, model(x)) * (math.log(base) if state.step < 3 else 1.0)
 
 
+def calls_with_several_numbers(state, model, x):
+    for gain in (0.2, 0.3, 0.4):
+        model[1].forward = partial(torch.mul, other=gain)
+        (x := model(x)).sum().item()
+    return x
+
+
 def written(tensor, write):
     write(tensor)
     return tensor
@@ -117,6 +125,13 @@ HABITS = {
         )
     ),
     "disjoint rows": logging(lambda step, x: written(x * 1, lambda t: t[:2].add_(t[2:4]))),
+    "disjoint columns": logging(lambda step, x: written(x * 1, lambda t: t[:, :2].add_(t[:, 2:]))),
+    "a fill with an own element": logging(
+        lambda step, x: written(x * 1, lambda t: t.fill_(t[1, 1]))
+    ),
+    "a cube": logging(lambda step, x: x.bfloat16().abs() ** (step - 1.0 if step > 2 else step / 7)),
+    "a negative zero": logging(lambda step, x: 1 / torch.full_like(x, -(1 - step / 4))),
+    "two numbers before one backward": calls_with_several_numbers,
     "lerp to the end": logging(lambda step, x: (x + 1e9).lerp(x, min(0.3 * step + 0.1, 1.0))),
     "a wrapped number": logging(lambda step, x: torch.tensor(199, dtype=torch.uint8) < 100 * step),
     "a huge number": logging(lambda step, x: x * (2 ** (60 + step) - 1)),
@@ -127,6 +142,20 @@ HABITS = {
 def test_a_static_step_does_what_pytorch_does(habit):
     actual, expected = history(STATIC, HABITS[habit]), history(Setting(), HABITS[habit])
     torch.testing.assert_close(actual, expected, **TOLERANCE)
+
+
+@pytest.mark.parametrize("habit", ["disjoint rows", "disjoint columns", "a comparison in place"])
+@pytest.mark.filterwarnings("error:graph break", "error:a part of the step runs eagerly")
+def test_writes_that_do_not_overlap_stay_in_the_program(habit):
+    history(setting := Setting({"dp": 1}, mode="static"), HABITS[habit])
+    assert setting.step.program.backward is None
+
+
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+def test_an_out_of_another_shape_is_refused():
+    reshapes = lambda step, x: torch.neg(x[:2, :2], out=(x * 1)[1])
+    with pytest.raises(mw.MeshwrightError, match="give it the final shape"):
+        history(STATIC, logging(reshapes))
 
 
 def across_breaks(setting):
@@ -151,6 +180,7 @@ def test_an_alias_of_the_batch_gets_its_gradient_on_every_step():
 ERRORS = {
     "can't be cast": logging(lambda step, x: x.long().mul_(0.5)),
     "single memory location": logging(lambda step, x: (t := x * 1)[1:].copy_(t[:-1])),
+    "written-to tensor": logging(lambda step, x: (t := x * 1).index_put_((torch.arange(5),), t)),
     "without overflow": logging(lambda step, x: x.half().masked_fill(x > 0, -(10.0 ** (step + 2)))),
     "negative integer powers": logging(lambda step, x: x.long() ** (3 - step)),
     "negative slope": lambda state, model, x: F.leaky_relu_(model(x), 0.25 - 0.1 * state.step),
@@ -175,9 +205,9 @@ class Swapping(nn.Linear):
         return x + super().forward(x).tanh(), self.pass_on(right), self.pass_on(left)
 
 
-@pytest.mark.parametrize("pass_on", [torch.clone, lambda x: x + 1], ids=["values", "gradients"])
+@pytest.mark.parametrize("pass_on", [torch.clone, lambda x: x * 1, lambda x: x + 1])
 def test_layers_that_swap_two_tensors_are_all_counted(pass_on):
-    """The first has no op in forward, and the second none in backward."""
+    """These leave no op in the graph, none after the passes, and none in backward."""
 
     def loss_fn(state, model, x):
         bias = model[0].bias
@@ -204,15 +234,23 @@ def test_a_write_to_the_base_of_the_batch_is_seen_or_refused():
         losses("eager", 1)
 
 
-@pytest.mark.parametrize("is_read", [False, True])
-def test_accumulation_adds_to_the_gradient_that_is_there(is_read):
+@pytest.mark.parametrize("how", ["left", "read", "plain", "flat"])
+def test_accumulation_adds_to_the_gradient_that_is_there(how):
     plain, model = nn.Linear(4, 4), nn.Linear(4, 4)
     model.load_state_dict(plain.state_dict())
     loss_fn = lambda model, x: model(x).square().mean()
     step = mw.TrainStep(*mw.parallelize(model, sgd(model), mw.Mesh(dp=1)), loss_fn)
     step.backward(BATCHES[0])
+    if how == "plain":
+        model.bias.grad = whole(model.bias.grad)
+    if how == "flat":
+        flat = torch.cat([model.bias.grad, model.weight.grad.flatten()])
+        model.bias.grad, model.weight.grad = flat[:4], flat[4:].view(4, 4)
     held = model.bias.grad
-    assert not is_read or held.norm() > 0
+    assert how != "read" or held.norm() > 0
     step.backward(BATCHES[1])
     (loss_fn(plain, BATCHES[0]) + loss_fn(plain, BATCHES[1])).backward()
     torch.testing.assert_close(whole(held), plain.bias.grad)
+    step.update()
+    sgd(plain).step()
+    torch.testing.assert_close(whole(model.bias), plain.bias.detach())

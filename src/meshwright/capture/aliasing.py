@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -105,23 +107,28 @@ def check_result_type(op: Any, computed: torch.dtype, written: torch.dtype) -> N
 
 
 def check_overlap(op: Any, target: Tensor, operands: Iterable[Tensor]) -> None:
-    """Raise as an elementwise kernel does. Its functional twin would not."""
-    for operand in operands if traits_of(op).is_pointwise else ():
-        if operand is target or not shares_memory(operand, target):
+    """A twin reads all before it writes. A kernel may raise, or read what it has written."""
+    for operand in operands:
+        if not shares_memory(operand, target) or (operand is target and traits_of(op).is_pointwise):
             continue
-        read, written = _dense_bytes(operand), _dense_bytes(target)
-        is_same = read == written and operand.stride() == target.stride()
-        if read and written and not is_same and read[0] < written[1] and written[0] < read[1]:
-            raise RuntimeError(
-                "unsupported operation: some elements of the input tensor and the written-to "
-                "tensor refer to a single memory location. Please clone() the tensor first"
-            )
+        read, written = _outline(operand), _outline(target)
+        is_elementwise = (
+            traits_of(op).is_pointwise and read.__array_interface__ == written.__array_interface__
+        )
+        if not is_elementwise and numpy.shares_memory(read, written):
+            raise CaptureError(f"it has {op} read memory that it also writes: clone the operand")
 
 
-def _dense_bytes(tensor: Tensor) -> tuple[int, int] | None:
-    """Where it begins and ends in its memory, unless it has gaps, repeats or no elements."""
-    by_stride = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-    if not (tensor.numel() and tensor.permute(by_stride).is_contiguous()):
-        return None
-    begin = tensor.storage_offset() * tensor.itemsize
-    return int(begin), int(begin) + tensor.numel() * tensor.itemsize
+def _outline(tensor: Tensor) -> numpy.ndarray:
+    """An array that lies in an imaginary memory as the tensor does in its own. Never read it."""
+    size, geometry = tensor.itemsize, (tensor.storage_offset(), *tensor.shape, *tensor.stride())
+    if any(isinstance(number, torch.SymInt) for number in geometry):
+        raise CaptureError("whether an op reads the memory that it writes may depend on the sizes")
+    interface = {
+        "version": 3,
+        "data": (1024 + size * tensor.storage_offset(), True),
+        "typestr": f"|V{size}",
+        "shape": tuple(tensor.shape),
+        "strides": tuple(size * stride for stride in tensor.stride()),
+    }
+    return numpy.asarray(SimpleNamespace(__array_interface__=interface))

@@ -19,6 +19,8 @@ _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _ARITHMETIC = ("mul", "div", "remainder", "fmod", "floor_divide")
 _ROUNDED_ON_CPU = ("add", "sub", "rsub", "pow", "remainder", "fmod")
 """Their CPU kernels first round the number to a short float's precision."""
+_SPECIAL_POWERS = (0.5, -0.5, 2, -2, 3, -1)
+"""These have kernels of their own, which round otherwise, and differ at -inf."""
 
 
 def _plain(name: str) -> Callable[..., Tensor]:
@@ -30,26 +32,19 @@ def _clamp(self: Tensor, min: Any = None, max: Any = None) -> Tensor:
     return self if max is None else torch.minimum(self, max)
 
 
-def _pow(self: Tensor, exponent: Tensor) -> Tensor:
-    """For the numbers 0.5 and -0.5, PyTorch takes a root, which differs at -inf and -0.0."""
-    if not self.is_floating_point():
-        return self**exponent
-    return torch.where(exponent.abs() == 0.5, self.sqrt() ** exponent.sign(), self**exponent)
-
-
 _FORMS: dict[str, tuple[str, Callable[..., Tensor]]] = {
     **{name: ("self other", _plain(name)) for name in (*_ARITHMETIC, *_COMPARISONS)},
     "add": ("self other alpha", lambda self, other, alpha: self + other * alpha),
     "sub": ("self other alpha", lambda self, other, alpha: self - other * alpha),
     "rsub": ("other alpha", lambda self, other, alpha: other - self * alpha),
-    "pow": ("self exponent", _pow),
+    "pow": ("self exponent", lambda self, exponent: self**exponent),
     "clamp": ("min max", _clamp),
     "clamp_min": ("min", _clamp),
     "clamp_max": ("max", _clamp),
     "lerp": ("weight", lambda self, end, weight: torch.lerp(self, end, weight)),
     "masked_fill": ("value", lambda self, mask, value: torch.where(mask, value, self)),
-    "fill": ("value", lambda self, value: torch.zeros_like(self) + value),
-    "full_like": ("fill_value", lambda self, fill_value, **_: torch.zeros_like(self) + fill_value),
+    "fill": ("value", lambda self, value: torch.ones_like(self) * value),
+    "full_like": ("fill_value", lambda self, fill_value, **_: torch.ones_like(self) * fill_value),
     "full": ("fill_value", lambda size, fill_value, **_: fill_value.expand(size)),
     "new_full": ("fill_value", lambda self, size, fill_value, **_: fill_value.expand(size)),
     "scalar_tensor": ("s", lambda s, **_: s),
@@ -84,9 +79,10 @@ def numbers_of(node: Node) -> dict[str, int | float]:
 class Range(NamedTuple):
     low: int | float
     high: int | float
+    but: tuple[float, ...] = ()
 
     def holds(self, number: int | float) -> bool:
-        return self.low <= number <= self.high
+        return self.low <= number <= self.high and number not in self.but
 
 
 def range_of(node: Node, number: int | float) -> Range:
@@ -99,7 +95,9 @@ def range_of(node: Node, number: int | float) -> Range:
             else min(torch.finfo(dtype).max, 2**62)
         )
         is_in_place = node.name == "leaky_relu_backward" and node.args[-1]
-        return Range(0 if is_in_place else -most, most)
+        return Range(
+            0 if is_in_place else -most, most, _SPECIAL_POWERS if node.name == "pow" else ()
+        )
     if dtype is torch.bool:
         return Range(0, 1)
     return Range(0 if node.name == "pow" else torch.iinfo(dtype).min, torch.iinfo(dtype).max)

@@ -262,8 +262,12 @@ class Recorder(_torch.DispatchMode):
         target = bind(op, args, kwargs)[written]
         if not isinstance(target, Tensor):
             raise CaptureError(f"{op} changes a list of tensors in place")
-        check_overlap(op, target, leaves(Tensor, args, kwargs))
         model = Value.of(target)
+        if model.shape != self.value_of(target).shape:
+            raise CaptureError("it resizes a tensor in place, as `out=` does with an empty one")
+        if self.fake_mode:
+            others = {name: arg for name, arg in bind(op, args, kwargs).items() if name != written}
+            check_overlap(op, target, leaves(Tensor, (), others))
         if op is aten.copy_.default:
             value = values[0][1]
             if value.shape != model.shape:
@@ -274,7 +278,7 @@ class Recorder(_torch.DispatchMode):
         else:
             rest = {name: arg for name, arg in values[1].items() if name != written}
             options = {name: kwargs[name] for name in rest}
-            computed = Value.of(self._run(twin, args, options))
+            computed = model if traits_of(op).draws else Value.of(self._run(twin, args, options))
             check_result_type(op, computed.dtype, model.dtype)
             (value,) = self._emit(twin, values[0], rest, [computed])
         if (value.dtype, value.device) != (model.dtype, model.device):

@@ -17,9 +17,9 @@ from meshwright.comm.reshard import Finish, Mover
 from meshwright.layout.layout import Layout
 from meshwright.layout.reshard import ReshardStep, plan_reshard
 from meshwright.layout.storage import update_layout
-from meshwright.tensor.gradient_layout import GradientLayout
+from meshwright.tensor.gradient_layout import GradientLayout, lay_out_assigned_gradient
 from meshwright.tensor.memory import Memory
-from meshwright.tensor.sharded import ShardedTensor, copy_of, current, layout_of, overwrite
+from meshwright.tensor.sharded import ShardedTensor, copy_of, current, full_of, layout_of, overwrite
 
 Gradients = Mapping[Tensor, Tensor]
 """Each parameter's gradient."""
@@ -57,7 +57,9 @@ def add_gradients(fresh: Gradients) -> None:
         earlier, stored = parameter.grad, vars(parameter)["_spec"].layout
         if earlier is None:
             parameter.grad = gradient
-        elif not isinstance(earlier, ShardedTensor) or sharers[earlier._memory] > 1:
+        elif not isinstance(earlier, ShardedTensor):  # the user has assigned it
+            earlier.add_(full_of(gradient))
+        elif layout_of(earlier).is_partial and sharers[earlier._memory] > 1:  # as for `a.T + b.T`
             parameter.grad = copy_of(gradient, stored).add_(earlier)
         elif layout_of(earlier) is layout_of(gradient):
             overwrite(earlier, current(earlier)._local.add_(gradient._local), layout_of(earlier))
@@ -88,6 +90,8 @@ def reduce_gradients(
     targets: dict[Tensor, Layout] = {}
     memories: set[Memory] = set()
     for parameter in parameters:
+        if type(parameter.grad) is Tensor:  # the user or a hook has assigned it
+            lay_out_assigned_gradient(parameter)
         gradient = parameter.grad
         if not (isinstance(parameter, ShardedTensor) and isinstance(gradient, ShardedTensor)):
             continue

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import zlib
 from collections import Counter
 from collections.abc import Mapping
@@ -17,7 +18,7 @@ from meshwright.batch import write_back
 from meshwright.errors import CaptureError, MeshwrightError
 from meshwright.ir.graph import InputKey, Sink, Source
 from meshwright.runtime.program import Program
-from meshwright.runtime.recording import Recording
+from meshwright.runtime.recording import Compiled, Recording
 from meshwright.tensor.checksum import checksum
 from meshwright.tensor.nested import replacing_tensors
 from meshwright.tensor.offload import stored_shard
@@ -37,10 +38,15 @@ class StepCall:
     python: Run
     recording: Recording
 
+    @cached_property
+    def _compiled(self) -> Compiled:
+        """Before this call's backward, a later call may replace the shared program, or evict it."""
+        return copy.copy(self.recording.compiled)
+
     @property
     def program(self) -> Program:
-        assert self.recording.compiled.program is not None
-        return self.recording.compiled.program
+        assert self._compiled.program is not None
+        return self._compiled.program
 
     @cached_property
     def tensors(self) -> dict[InputKey, Tensor]:
@@ -52,10 +58,9 @@ class StepCall:
         recording = self.recording
         sums = marks + [checksum(state, True) for state in self.python.draws.explicit_states]
         dynamic_scalars = [
-            (at, recording.graph_key.numbers[at])
-            for at in sorted(recording.compiled.dynamic_scalars)
+            (at, recording.graph_key.numbers[at]) for at in sorted(self._compiled.dynamic_scalars)
         ]
-        facts = self.program.family, recording.compiled.digest, dynamic_scalars
+        facts = self.program.family, self._compiled.digest, dynamic_scalars
         return zlib.crc32(repr((facts, sums)).encode(), recording.text_digest)
 
     def check_writes(self) -> None:
@@ -94,7 +99,7 @@ class StepCall:
     def numbers(self) -> dict[InputKey, Tensor]:
         """The Python numbers that are inputs of the program."""
         recording, inputs = self.recording, {}
-        for index in recording.compiled.dynamic_scalars:
+        for index in self._compiled.dynamic_scalars:
             number = recording.graph_key.numbers[index]
             dtype = torch.float64 if isinstance(number, float) else torch.int64
             inputs[Source.NUMBER, index] = torch.tensor(number, dtype=dtype, device="cpu")

@@ -31,7 +31,7 @@ from meshwright.plan.parallelized import Parallel, random_mode
 from meshwright.rules.factories import strides_like
 from meshwright.runtime.call import StepCall
 from meshwright.runtime.lazy_logits import LazyLogits, blank_logits
-from meshwright.runtime.overwrites import Change, SavedTensor
+from meshwright.runtime.overwrites import Overwrite, SavedTensor
 from meshwright.runtime.program import write_buffers
 from meshwright.tensor import order
 from meshwright.tensor.marks import WriteMark
@@ -168,7 +168,7 @@ class _BackwardPass:
     """The gradients that the outputs have got from outside the segment."""
     watched: set[Ref] = field(default_factory=set)
     """Inner tensors whose whole gradient is wanted, and so goes through the real ones."""
-    overwritten: dict[Ref, Change] = field(default_factory=dict)
+    overwritten: dict[Ref, Overwrite] = field(default_factory=dict)
     inputs: dict[Ref, Tensor] = field(default_factory=dict)
     replayed: dict[Ref, Tensor] = field(default_factory=dict)
 

@@ -19,7 +19,7 @@ from meshwright.tensor.marks import WriteMark
 from meshwright.tensor.sharded import ShardedTensor
 
 
-class Change(NamedTuple):
+class Overwrite(NamedTuple):
     values: Tensor
     """What the tensor's memory holds now."""
     is_counted: bool
@@ -51,14 +51,14 @@ class SavedTensor:
         """On a GPU it spares the host a wait. On the CPU it would miss an array's writes."""
         return object() if self._alias.is_cpu else _torch.write_stamp(self._alias)
 
-    def change(self) -> Change | None:
+    def change(self) -> Overwrite | None:
         mark, tensor = WriteMark.of(self._alias), self._tensor()
         is_written = mark != self._mark or self._has_other_values()
         is_assigned = tensor is not None and _place(tensor) != _place(self._alias)
         if not (is_written or is_assigned):
             return None
         assigned = tensor.detach() if tensor is not None and is_assigned else None
-        return Change(self._alias, mark.version != self._mark.version, assigned)
+        return Overwrite(self._alias, mark.version != self._mark.version, assigned)
 
     def _has_other_values(self) -> bool:
         if isinstance(self._alias, ShardedTensor) or self._write_stamp() is self._stamp:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -214,8 +213,6 @@ class Cursor:
         before = self.meta(ref)
         if ref in self.inputs and (meta.shape, meta.strides) != (before.shape, before.strides):
             raise CaptureError("it reshapes or transposes a tensor from outside the step in place")
-        if math.prod(meta.shape) > math.prod(before.shape):
-            raise CaptureError("it resizes a tensor in place, as `out=` does with an empty one")
         if before.requires_grad or not meta.requires_grad:
             return [(ref, meta)]
         roots = memory_roots(self.entries, views_only=True)

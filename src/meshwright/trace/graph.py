@@ -210,7 +210,7 @@ def _folded(
     last = repeat.block(-1)
     edges = [replay.progress[at] for at in (repeat.start, last.start, last.stop)]
     (begin, first_call), (middle, _), (end, _) = edges
-    replay.handovers[repeat].check(range(begin, end))
+    replay.handovers[repeat].check(range(middle, end))
     return Repeat(begin, middle, end, first_call, blocks)
 
 

@@ -1,7 +1,8 @@
 """Checks the tensors that each block of a folded replay hands to the next, and their gradients.
 
-A block that only passes a value on, as by `clone`, leaves no node for it. So the graph cannot show
-whether the skipped blocks would have moved it elsewhere, as when each swaps two tensors.
+A block that only passes a value on, as by `clone` or `* 1`, has no node for it once the passes have
+run. The graph then cannot show where the skipped blocks would move it, as when each swaps two
+tensors. So whatever a block may only be passing on must keep its place.
 """
 
 from __future__ import annotations
@@ -19,6 +20,9 @@ from meshwright.ir.graph import Value
 from meshwright.trace.encoding import Ref, ref_at
 from meshwright.trace.log import Entry
 from meshwright.trace.repeats import LogRepeat
+
+_NEUTRAL = ("add", "sub", "mul", "div", "pow")
+"""With the right number, these change nothing."""
 
 
 class Handover:
@@ -42,12 +46,31 @@ class Handover:
             self._pairs.append([_watched(tensor, recorder) for tensor in twins])
 
     def check(self, positions: range) -> None:
-        """After backward. A value that no op at these positions has made must keep its place."""
-        for from_first, from_last in self._pairs:
-            for at, value in enumerate(from_first):
-                is_made = value.node is not None and value.node.position in positions
-                if not is_made and from_last[at : at + 1] != [value]:
+        """After backward. `positions` are those of the last block's ops."""
+        for at in range(max((len(each) for pair in self._pairs for each in pair), default=0)):
+            pairs = [
+                [each[at] if at < len(each) else None for each in pair] for pair in self._pairs
+            ]
+            # The last block takes the first one's values, and gives it their gradients.
+            pairs = [pair[::-1] for pair in pairs] if at else pairs
+            taken = {value for value, _ in pairs if value is not None}
+            for own, given in pairs:
+                if given is not None and _passed_on(given, positions) in taken - {own}:
                     raise UnlikeBlocksError("the blocks pass a value on to another place")
+
+
+def _passed_on(value: Value, positions: range) -> Value | None:
+    """The earlier value that it may equal, or None if an op at these positions computes it."""
+    while (node := value.node) is not None and node.position in positions:
+        operands = [operand for operand in node.operands if operand.numel]
+        traits = node.traits
+        may_keep = (
+            traits.is_view or traits.is_window or traits.copies_elements or node.name in _NEUTRAL
+        )
+        if not (may_keep and len(operands) == 1):
+            return None
+        (value,) = operands
+    return value
 
 
 def _watched(tensor: Tensor, recorder: Recorder) -> list[Value]:

@@ -153,10 +153,6 @@ class BrokenMode:
         loss_scale, update = self._state.loss_scale, self._update
         with accumulating(self._state.plan.zero):  # so that they are reduced in buckets
             (loss * loss_scale.scale if loss_scale else loss).backward()
-        with torch.no_grad():
-            for parameter in update.parameters:  # a hook may have assigned a plain gradient
-                if type(parameter.grad) is Tensor:
-                    lay_out_assigned_gradient(parameter)
         reduce_gradients(update.parameters, update.is_shared)
         return loss.detach(), metrics
 
