@@ -25,8 +25,9 @@ RANKS := $(BIN)/python -m meshwright run -n 2 --threads 1
 .PHONY: test lint docs demo bench bench-memory test-ops test-models test-hosts test-kills test-slow
 .PHONY: test-nullgpu test-nullgpu-lowest test-gpu test-lowest test-newest
 
+# Inductor takes 20 s to find out which vector instructions compile. `make test-slow` lets it.
 test: lint
-	$(BIN)/python -m pytest -n 2 --dist loadfile --budget
+	TORCHINDUCTOR_VEC_ISA_OK=0 $(BIN)/python -m pytest -n 2 --dist loadfile --budget
 
 lint: $(DEV)
 	$(BIN)/ruff check .

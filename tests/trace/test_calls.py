@@ -154,8 +154,14 @@ def autocast_now_and_then(world, model, x):
 def default_dtype(world, model, x):
     torch.set_default_dtype(torch.float64 if world.gain < 1 else torch.float32)
     size = torch.ones(()).element_size()
+    thirds = (torch.arange(3) + 2**25) / 3 % 1  # all 0 in fp32
     torch.set_default_dtype(torch.float32)
-    return model(x) * size
+    return model(x) * size + thirds.float()
+
+
+def resolved_conjugate(world, model, x):
+    conjugate = torch.view_as_complex(model[0](x).view(5, 3, 2)).conj()
+    return model(x) + conjugate.resolve_conj().imag + (conjugate * 1).imag * conjugate.imag
 
 
 def grad_mode(world, model, x):
@@ -358,7 +364,7 @@ LOSSES = {
             *(backward_inside, view_comes_to_require_grad, autocast_now_and_then, default_dtype),
             *(grad_mode, function_mode, dispatch_mode, custom_op, wrapped_function, weakly_cached),
             *(marked, kept_views, kept_now_and_then, read_after_a_write, own_generator, like_types),
-            *(scalars_that_part, exponent_of_zero, transposed_in_memory),
+            *(scalars_that_part, exponent_of_zero, transposed_in_memory, resolved_conjugate),
         )
     },
 }
@@ -368,6 +374,24 @@ LOSSES = {
 def test_a_static_step_does_what_pytorch_does(name):
     actual = history(Setting({"dp": 1}, mode="static"), name)
     torch.testing.assert_close(actual, history(Setting(), name), **TOLERANCE)
+
+
+def test_integers_are_compared_with_a_changing_float_in_the_default_dtype():
+    world, counts = World(), []
+
+    def loss_fn(model, x):
+        below = torch.arange(9) < world.count() + 1e-9
+        return model(x).square().mean(), {"below": below.sum()}
+
+    step = static_step(mlp(), loss_fn)
+    try:
+        for dtype in [torch.float32] * 3 + [torch.float64] * 3:
+            torch.set_default_dtype(dtype)
+            step(BATCHES[0])
+            counts.append(step.metrics["below"].item())
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert counts == [1, 2, 3, 5, 6, 7]
 
 
 @pytest.mark.parametrize("name", ["autograd function", "checkpoint", "kept views"])

@@ -79,6 +79,18 @@ def test_packed_sequences_run_eagerly():
     check_model(Packs, BATCHES, {"dp": 2}, mode="loop", loss_fn=squared)
 
 
+def packs_for_a_part(model, x):
+    lengths = (x > 0).sum(1).clamp(min=1)
+    packed = rnn.pack_padded_sequence(model.first(x[..., None]), lengths, True, False)
+    return rnn.pad_packed_sequence(model.recurrent(packed)[0])[0].square().mean()
+
+
+@pytest.mark.filterwarnings("ignore:graph break")
+@pytest.mark.parametrize("mode", ["static", "eager"])
+def test_a_packed_sequence_may_be_the_input_of_the_outermost_call(mode):
+    check_model(Packs, BATCHES, {"dp": 2}, mode=mode, loss_fn=packs_for_a_part)
+
+
 def gradient_penalty(model, x):
     x = x.detach().requires_grad_()
     (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)

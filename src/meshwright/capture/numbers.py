@@ -116,7 +116,7 @@ def input_dtype(node: Node, number: int | float) -> torch.dtype:
     if node.name in _COMPARISONS:
         if (dtype := node.operands[0].dtype).is_floating_point:
             return dtype
-        return torch.int64 if isinstance(number, int) else torch.float32
+        return torch.int64 if isinstance(number, int) else torch.get_default_dtype()
     dtype = node.made[0].dtype
     if node.name in _ROUNDED_ON_CPU and node.made[0].device.type == "cpu":
         return dtype

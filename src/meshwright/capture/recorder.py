@@ -31,6 +31,9 @@ CALLS_COLLECTIVE = (
 
 _IDENTITIES = {aten.detach.default, aten.alias.default, aten.clone.default, aten.lift_fresh.default}
 _IDENTITIES |= {aten.lift_fresh_copy.default}
+_PHYSICAL = {aten._conj.default: aten._conj_physical.default}
+_PHYSICAL |= {aten._neg_view.default: aten.neg.default}
+"""These views only set a flag, which the copies that a graph leaves out would have resolved."""
 _RANDOM_FILLS = {"uniform", "normal_functional", "exponential", "random"}
 _RANDOM_FILLS |= {"cauchy", "log_normal", "geometric"}
 _DEVICE_OF = torch.ops.prim.device.default
@@ -289,6 +292,7 @@ class Recorder(_torch.DispatchMode):
     def _emit(self, op: Any, args: Any, kwargs: Any, models: Sequence[Any]) -> list[Any]:
         if op in _IDENTITIES:
             return [args[0]]
+        op = _PHYSICAL.get(op, op)
         position, module = self._place()
         results = [model and Value(model.shape, model.dtype, model.device) for model in models]
         node = Node(

@@ -150,4 +150,5 @@ def _key(call: StepCall, task: Task) -> Any:
     weights = [id(tensor) for key, tensor in given.items() if key[0] is Source.PARAMETER]
     specs = [(key, t._spec) for key, t in given.items() if isinstance(t, ShardedTensor)]
     recomputed = call.recording.segment and call.recording.segment.recomputed
-    return graph_key.text, task, call.recording.batching, recomputed, *objects, *weights, *specs
+    settings = task, call.recording.batching, recomputed, torch.get_default_dtype()
+    return graph_key.text, *settings, *objects, *weights, *specs

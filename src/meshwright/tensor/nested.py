@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMappin
 from typing import Any, TypeVar
 
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 KeyPath = tuple[Hashable, ...]
 """The keys, indices and field names that lead to a leaf."""
@@ -18,6 +19,10 @@ def map_nested(value: Any, change: Callable[[KeyPath, Any], object], path: KeyPa
     """Apply `change` to each leaf. A container in which nothing changes is not copied."""
     if isinstance(value, Tensor):
         return change(path, value)
+    if isinstance(value, PackedSequence):  # its batch sizes must stay plain, and on the host
+        fields = {name: item for name, item in value._asdict().items() if name != "batch_sizes"}
+        mapped = map_nested(fields, change, path)
+        return value if mapped is fields else value._replace(**mapped)
     if isinstance(value, Mapping):
         items = dict(value.items())
     elif isinstance(value, list | tuple):

@@ -72,7 +72,8 @@ class Cursor:
         Also those that C++ has detached, and may then have made require grad."""
         self.departure: Line | None = None
         self.kernel_settings: set[tuple[object, ...]] = set()
-        """Those under which this run's calls were made."""
+        self.default_dtypes: set[torch.dtype] = set()
+        """These two are the settings under which this run's calls were made."""
         self._thread: CleanThread | None = None
 
     def tensor(self, ref: Ref) -> Tensor:

@@ -98,10 +98,16 @@ class Run:
     is_tentative: bool
     split: Split | None
     progress: StepProgress
+    default_dtypes: set[torch.dtype]
 
     @property
     def end(self) -> Entry:
         return self.entries[-1]
+
+    def check_default_dtype(self) -> None:
+        """Kernels that turn integers into floats read it as they run, so a program has only one."""
+        if self.default_dtypes - {torch.get_default_dtype()}:
+            raise CaptureError("it changes the default dtype midway")
 
     def expecting(self, expectation: Expectation, log: Log) -> Run:
         """The same segment, for other uses of its outputs."""
@@ -218,6 +224,7 @@ class OpenRun:
             self._is_tentative,
             self.step.split,
             self._progress,
+            cursor.default_dtypes,
         )
 
     def ended(self, key: Key, results: Any, kept: dict[Ref, Tensor]) -> Run:

@@ -285,6 +285,7 @@ class Tracer(TorchFunctionMode):
         if cursor.unwatched:
             self.special.hooks.watch()
         cursor.kernel_settings.add(kernel_settings(self._device_type))
+        cursor.default_dtypes.add(settings[2])
         entry = cursor.entry.next
         if entry is None or entry.key != key:
             entry = cursor.find_call(key)
