@@ -155,6 +155,7 @@ sys.exit(0)
 """
 
 
+@pytest.mark.slow
 def test_a_failed_save_that_nobody_waits_for_fails_the_process(tmp_path):
     command = [sys.executable, "-c", UNWAITED]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)

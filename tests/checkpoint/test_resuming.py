@@ -216,6 +216,7 @@ def on_a_part_of_the_world(folder):
     return mw.full_state_dict(models[2])
 
 
+@pytest.mark.slow
 def test_two_meshes_in_one_world_keep_to_themselves(tmp_path):
     for seed, state in zip([0, 3, 0, 3], run_ranks(4, on_a_part_of_the_world, tmp_path)):
         torch.manual_seed(seed)

@@ -119,6 +119,7 @@ def test_an_unknown_flag_gets_the_nearest_one(flags, message, capsys):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_runs_own_settings_repeat_it_and_resume_it():
     text = 'lora = 2\nlora-alpha = 3\nepochs = 0.2\neval-data = "data.txt"\nmesh = "dp=1"'
     assert run(BASE + SMALL + text) == 0

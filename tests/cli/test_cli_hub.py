@@ -129,6 +129,7 @@ def test_offline_the_cache_serves_or_is_said_to_lack_it(hub, tmp_path, monkeypat
         assert_loads(hub, FIRST)
 
 
+@pytest.mark.slow
 def test_a_run_keeps_to_the_commit_that_it_started_from(hub, tmp_path):
     def train(model, out, flags):
         line = ["train", str(model), str(hub.root / "data.txt"), "--out", str(tmp_path / out)]

@@ -39,6 +39,7 @@ def _options():
     assert not compare(plain, model, prompts(), max_new_tokens=2, num_beams=2).reasons
 
 
+@pytest.mark.slow
 def test_other_searches_and_caches_are_eager_and_say_so_once():
     run_ranks(2, _options)
 

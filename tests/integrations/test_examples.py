@@ -59,6 +59,7 @@ def _accuracy(folder):
     return _run("plain_loop.py", folder)["step"].metrics["accuracy"]
 
 
+@pytest.mark.slow
 def test_plain_loop(tmp_path):
     assert min(run_ranks(2, _accuracy, tmp_path, timeout=400)) > 0.5
     assert (tmp_path / "manifest.json").exists()

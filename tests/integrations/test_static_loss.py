@@ -130,5 +130,6 @@ def _too_late(folder):
     assert trainer(static=False).train().global_step == 4
 
 
+@pytest.mark.slow
 def test_a_late_step_that_would_have_to_run_twice_is_refused(tmp_path):
     run_ranks(2, _too_late, tmp_path)

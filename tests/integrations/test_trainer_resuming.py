@@ -33,6 +33,7 @@ def stock(tmp_path_factory):
     return folder / "checkpoint-2", _train(folder, is_stock=True)
 
 
+@pytest.mark.slow
 def test_an_optimizer_that_is_stored_by_names_goes_on_and_shards_are_refused(stock, tmp_path):
     checkpoint = shutil.copytree(stock[0], tmp_path / "checkpoint")
     state, model = torch.load(checkpoint / "optimizer.pt"), tiny()
@@ -48,6 +49,7 @@ def test_an_optimizer_that_is_stored_by_names_goes_on_and_shards_are_refused(sto
         _train(tmp_path, resume=checkpoint)
 
 
+@pytest.mark.slow
 def test_a_stock_checkpoint_needs_as_many_rows_an_update(stock, tmp_path):
     for batch, steps in [(2, 1), (8, 1), (4, 2), (6, 1)]:
         with pytest.raises(mw.MeshwrightError, match="skip the wrong ones"):
@@ -78,6 +80,7 @@ def test_runs_in_one_folder_do_not_mix(stock, tmp_path):
     assert not list(checkpoint.glob("optimizer*"))
 
 
+@pytest.mark.slow
 def test_the_best_prompt_encoder_is_loaded_at_the_end(tmp_path):
     config = peft.PromptEncoderConfig(
         num_virtual_tokens=2, encoder_hidden_size=4, task_type="CAUSAL_LM"

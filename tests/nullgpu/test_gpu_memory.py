@@ -35,7 +35,7 @@ def predict(choice, job):
 
 
 @LAYERS
-@pytest.mark.parametrize("choice", [ZERO_3, PP_TP], ids=str)
+@pytest.mark.parametrize("choice", [ZERO_3, pytest.param(PP_TP, marks=pytest.mark.slow)], ids=str)
 def test_the_planner_predicts_the_peak(choice, layers):
     job = job_for(choice, layers)
     predicted, job.plan = run_logged(1, predict, choice, job)[0].result

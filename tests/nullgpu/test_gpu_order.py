@@ -77,13 +77,13 @@ def test_a_missing_wait_is_found():
     [
         tiny("static", {"pp": 2}, 2, microbatches=4, schedule="1f1b"),
         tiny("static", {"dp": 2, "pp": 2}, 2, microbatches=2, schedule="zero-bubble-v", zero=3),
-        tiny("static", {"dp": 2, "tp": 2}, 1, precision="fp16", zero=2, sequence=True),
         tiny("eager", {"pp": 2, "tp": 2}, 2),
         *(
             pytest.param(job, marks=pytest.mark.slow)
             for job in (
                 tiny("static", {"pp": 2}, 2, microbatches=3, schedule="zero-bubble"),
                 tiny("static", {"replica": 2, "cp": 2}, 1, zero=3),
+                tiny("static", {"dp": 2, "tp": 2}, 1, precision="fp16", zero=2, sequence=True),
                 tiny("loop", {"dp": 2, "tp": 2}, 1, zero=3, sequence=True),
             )
         ),
@@ -244,6 +244,7 @@ def leave(how, folder, timeout=600):
     return ended, [read_log(folder / f"rank{rank}.jsonl") for rank in range(2)]
 
 
+@pytest.mark.slow
 def test_communicators_are_destroyed_at_exit_in_silence(tmp_path):
     ended, logs = leave("together", tmp_path)
     assert (ended.returncode, ended.stderr) == (0, "")
@@ -258,6 +259,7 @@ def test_a_rank_that_leaves_a_gpu_waiting_is_named(tmp_path):
     assert "rank 1 exited early: rank 0 waited in all_reduce" in ended.stderr
 
 
+@pytest.mark.slow
 def test_a_rank_that_keeps_a_gpu_waiting_is_named(tmp_path):
     ended, _ = leave("stalls", tmp_path, timeout=2)
     assert (ended.returncode, ended.stdout.count("paused")) == (1, 2)
