@@ -135,6 +135,21 @@ def test_results_that_inductor_merges_are_not_overwritten():
     assert_same(actual, plain_run(layers(), batches, loss_fn=residual_total))
 
 
+def test_inductor_keeps_roundings_and_nans():
+    def loss_fn(model, x):
+        z = model(x).tanh()
+        error, nans = (z - z.bfloat16().float()).abs().sum(), (z.log() * 0).isnan().sum()
+        return 100 * error + z.sum() * nans
+
+    def layer():
+        torch.manual_seed(0)
+        return nn.Linear(6, 6)
+
+    batches = [torch.randn(5, 6, generator=torch.Generator().manual_seed(0))]
+    actual, _ = parallel_run(layer(), batches, {"dp": 1}, mode="compile", loss_fn=loss_fn)
+    assert_same(actual, plain_run(layer(), batches, loss_fn=loss_fn))
+
+
 def test_a_missing_compiler_is_named(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     model, _ = mw.parallelize(nn.Linear(2, 2), None, mw.Mesh(dp=1, device="cpu"))

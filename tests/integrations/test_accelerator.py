@@ -80,6 +80,18 @@ def test_mixed_precision_is_accelerates():
         torch.testing.assert_close(actual, expected, rtol=rounding, atol=rounding)
 
 
+def _calling_a_part(*setting):
+    _, model, *_ = _setup(*setting, mixed_precision="bf16")
+    return whole(model[0](torch.linspace(-1, 1, 15).view(5, 3)))
+
+
+def test_a_submodule_that_is_called_directly_gets_no_autocast():
+    expected = _calling_a_part(None)
+    assert expected.dtype == torch.float32
+    for actual in run_ranks(2, _calling_a_part, {"dp": 2}, mw.Plan(zero=3)):
+        torch.testing.assert_close(actual, expected, **TOLERANCE)
+
+
 def _overflowing():
     accelerator, model, optimizer, loader, scheduler = _setup({"dp": 2}, mw.Plan(precision="fp16"))
     skipped = []

@@ -1,6 +1,6 @@
 """A subclass's own loss runs once on each step, static where it can be, with the stock numbers."""
 
-from functools import partial
+from functools import partial, wraps
 
 import pytest
 import torch
@@ -89,6 +89,17 @@ class ClampingLater(Counting):
         return loss
 
 
+class Skipping(Counting):
+    """It reads the gradients of earlier batches, and once drops them."""
+
+    def finish(self, loss, output):
+        earlier = self.model.model.norm.weight.grad
+        loss = loss if earlier is None else loss * (1 + earlier.norm())
+        if self.calls == 4:
+            self.model.zero_grad()
+        return loss
+
+
 def _trained(run, cls):
     model = zoo.build("llama", num_hidden_layers=1)
     trainer = run.trainer(cls)(model, run.args(), train_dataset=rows(16))
@@ -106,11 +117,66 @@ def _trained(run, cls):
         pytest.param(Surgeon, {}, marks=pytest.mark.slow),
         pytest.param(Penalizing, {}, marks=pytest.mark.slow),
         pytest.param(Amplifying, {"eager": True}, marks=pytest.mark.slow),
-        (HookedLater, {"breaks": True, "gradient_accumulation_steps": 2}),
+        pytest.param(
+            HookedLater, {"breaks": True, "gradient_accumulation_steps": 2}, marks=pytest.mark.slow
+        ),
+        (Skipping, {"gradient_accumulation_steps": 2}),
     ],
 )
 def test_a_subclass_gets_its_own_numbers(cls, options, tmp_path):
     check(partial(_trained, cls=cls), tmp_path, {"dp": 2}, mw.Plan(zero=3), **options)
+
+
+def _normalized(loss, model):
+    weight = model.model.norm.weight
+    (slope,) = torch.autograd.grad(loss, weight, retain_graph=True, allow_unused=True)
+    return loss if slope is None else loss / slope.norm()
+
+
+def _extending_the_result(cls):
+    class Outer(cls):
+        def compute_loss(self, model, *args, **options):
+            return _normalized(super().compute_loss(model, *args, **options), model)
+
+    return Outer
+
+
+def _patched(run, place):
+    cls = run.trainer(Trainer)
+    cls = _extending_the_result(cls) if place == "subclass" else cls
+    model = zoo.build("llama", num_hidden_layers=1)
+    trainer = cls(model, run.args(), train_dataset=rows(8))
+    compute_loss, backward = trainer.compute_loss, trainer.accelerator.backward
+    if place == "compute_loss":
+        trainer.compute_loss = lambda *args, **kw: _normalized(compute_loss(*args, **kw), model)
+    if place == "backward":
+        trainer.accelerator.backward = lambda loss: backward(_normalized(loss, model))
+
+    @wraps(Trainer.training_step)
+    def training_step(self, model, inputs, *_):
+        loss = self.compute_loss(model.train(), inputs)
+        loss.backward(inputs=[model.model.norm.weight])
+        return loss.detach()
+
+    with pytest.MonkeyPatch.context() as patches:
+        if place == "training_step":
+            patches.setattr(Trainer, "training_step", training_step)
+        trainer.train()
+    return outcome(trainer)
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        "subclass",
+        *(
+            pytest.param(place, marks=pytest.mark.slow)
+            for place in ("compute_loss", "backward", "training_step")
+        ),
+    ],
+)
+def test_code_that_gets_the_loss_gets_its_autograd_graph(place, tmp_path):
+    check(partial(_patched, place=place), tmp_path, {"dp": 2})
 
 
 class WalkingLater(Counting):

@@ -164,6 +164,11 @@ def resolved_conjugate(world, model, x):
     return model(x) + conjugate.resolve_conj().imag + (conjugate * 1).imag * conjugate.imag
 
 
+def factory_with_out(world, model, x):
+    hidden = model(x)
+    return hidden + torch.eye(5, 3, out=torch.empty_like(hidden)) * world.gain
+
+
 def grad_mode(world, model, x):
     with torch.set_grad_enabled(world.gain >= 1):
         hidden = model[0](x)
@@ -365,6 +370,7 @@ LOSSES = {
             *(grad_mode, function_mode, dispatch_mode, custom_op, wrapped_function, weakly_cached),
             *(marked, kept_views, kept_now_and_then, read_after_a_write, own_generator, like_types),
             *(scalars_that_part, exponent_of_zero, transposed_in_memory, resolved_conjugate),
+            factory_with_out,
         )
     },
 }
@@ -399,7 +405,9 @@ def test_on_two_ranks(name):
     check_script(history, {"tp": 2}, mode="static", args=(name,))
 
 
-@pytest.mark.parametrize("name", ["checkpoint", "custom op", "module backward hook", "torchscript"])
+@pytest.mark.parametrize(
+    "name", ["checkpoint", "custom op", "module backward hook", "torchscript", "factory with out"]
+)
 def test_changing_scalars_in_such_code_cost_one_more_capture(name):
     with counting_captures() as captures:
         history(Setting({"dp": 1}, mode="static"), name)

@@ -106,8 +106,10 @@ def inductor(function: Callable[..., Any], examples: list[torch.Tensor]) -> Call
     fresh: list[Any] = [
         torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in examples
     ]
-    graph = make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*fresh)
-    return _inductor.compile(graph, fresh, {"size_asserts": False, "compile_threads": 1})
+    # By default it leaves out casts to bf16 and back, and takes NaN * 0 for 0.
+    with _inductor.config.patch(emulate_precision_casts=True, joint_graph_constant_folding=False):
+        graph = make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*fresh)
+        return _inductor.compile(graph, fresh, {"size_asserts": False, "compile_threads": 1})
 
 
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -199,6 +199,12 @@ class Recorder(_torch.DispatchMode):
                 returned = function(op, bind(op, args, kwargs))
             if returned is not NotImplemented:
                 return returned
+        if _is_factory_with_out(op, args, kwargs):  # no overload has just its inputs
+            out = kwargs["out"]
+            with self:
+                made = op.overloadpacket(*args, dtype=out.dtype, device=out.device)
+                if made.shape == out.shape:
+                    return out.copy_(made)
         value_args, value_kwargs = map_leaves(Tensor, self.value_of, args, kwargs)
         if op is _torch.READ_SCALAR and self.fake_mode:
             return self._answer(value_args[0])
@@ -345,6 +351,13 @@ def _assigns_through_mask(op: _torch.OpOverload, args: _torch.Args) -> bool:
         return False
     has_mask = any(index is not None and index.dtype == torch.bool for index in args[1])
     return has_mask and bool(args[2].requires_grad)
+
+
+def _is_factory_with_out(op: _torch.OpOverload, args: _torch.Args, kwargs: _torch.Kwargs) -> bool:
+    """As `torch.eye(3, out=x)` is."""
+    if kwargs.keys() != {"out"} or op.namespace != "aten" or traits_of(op).draws:
+        return False
+    return next(iter(leaves(Tensor, args, {})), None) is None
 
 
 def may_draw(node: Node) -> bool:

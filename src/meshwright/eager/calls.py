@@ -183,7 +183,8 @@ class CallHooks:
         module, stack, state = call.module, call.stack, self.state
         stack.enter_context(random_mode(state.plan))
         stack.enter_context(without_fast_path())
-        stack.enter_context(autocast(state.plan, state.device))
+        if state.autocasts_parts or module is self.root():
+            stack.enter_context(autocast(state.plan, state.device))
         if is_capturing.get():
             return None
         release_buckets()

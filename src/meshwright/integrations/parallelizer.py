@@ -157,6 +157,7 @@ class Parallelizer:
         parallelize(model, optimizers or None, self.mesh, plan, example=batch, loss_fn=feed)
         if state := state_of(model):
             state.loss_fn = None  # it has served only the plan
+            state.autocasts_parts = self.precision is None
         if source:
             source.fill(model)
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +28,7 @@ from meshwright.model.accumulation import (
     put_gradients,
     take_gradients,
 )
+from meshwright.model.update import Update
 from meshwright.trace.rollback import Snapshot, is_installed
 from meshwright.train.step import TrainStep
 
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from transformers import Trainer
 
 _PER_TOKEN = ("log_probs", "entropy", "is_top1", "label_mask")
+_KNOWN_LIBRARIES = ("transformers", "trl", "accelerate", "meshwright")
 _TOO_LATE = "The step can neither break here nor start again: use mw.trainer(..., static=False)"
 
 
@@ -100,16 +102,15 @@ class StaticLoss:
         """Return the loss, the gradients of a multiple of it, and that multiple."""
         trainer, step, state = self.trainer, self.step, self.step._state
         batch = inputs, options, torch.is_autocast_enabled(state.device.type)
-        parameters = [*trainer.model.parameters(), *step._update.parameters]
-        earlier, weight = take_gradients(parameters), self._expected_weight(options)
-        try:
-            if trainer.args.gradient_accumulation_steps > 1 or state.loss_scale:
-                loss = step.backward(batch, weight)
-            else:  # its reductions overlap backward
-                loss = step._train(batch)
-            return loss, take_gradients(step._update.parameters), weight
-        finally:
-            put_gradients(earlier)
+        gradients: dict[Tensor, Tensor] = {}
+        update, weight = step._update, self._expected_weight(options)
+        accumulates = trainer.args.gradient_accumulation_steps > 1 or update.has_gradients()
+        if accumulates or state.loss_scale:
+            loss = step._accumulate(batch, weight, _holding_back(update, gradients))
+        else:
+            with _holding_back(update, gradients):
+                loss = step._train(batch)  # its reductions overlap backward
+        return loss, gradients, weight
 
     def _expected_weight(self, options: Kwargs) -> float:
         """The factor that `training_step` will give the loss, so that gradients need no other."""
@@ -162,11 +163,40 @@ class StaticLoss:
             )
 
 
-def has_own_training_step(trainer: Trainer) -> bool:
-    """Whether the user's code gets the loss before backward, and may do anything with it."""
-    owners = (kind for kind in type(trainer).__mro__ if "training_step" in vars(kind))
-    homes = {kind.__module__.partition(".")[0] for kind in owners}
-    return "training_step" in vars(trainer) or bool(homes - {"transformers", "trl", "meshwright"})
+@contextlib.contextmanager
+def _holding_back(update: Update, held: dict[Tensor, Tensor]) -> Iterator[None]:
+    """The gradients that are made inside go to `held`, and each `.grad` stays as it was."""
+    earlier = take_gradients(update.all_parameters())
+    try:
+        yield
+        held.update(take_gradients(update.parameters))
+    finally:
+        put_gradients(earlier)
+
+
+def user_gets_the_loss(trainer: Trainer) -> bool:
+    """Whether the user's code lies between our `compute_loss` and autograd, by class or by patch.
+
+    It may do anything with the loss, so that needs a real autograd graph.
+    """
+    on_the_way = [
+        _definitions(trainer, "compute_loss")[0],
+        *_definitions(trainer, "training_step"),
+        *_definitions(trainer.accelerator, "backward"),
+    ]
+    return not all(map(_is_from_a_known_library, on_the_way))
+
+
+def _definitions(owner: object, name: str) -> list[Any]:
+    """Of a method, the outermost first."""
+    return [vars(each)[name] for each in (owner, *type(owner).__mro__) if name in vars(each)]
+
+
+def _is_from_a_known_library(function: Any) -> bool:
+    """By its globals, since a wrapper may have copied the module's name from what it wraps."""
+    home = getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0]
+    wrapped = getattr(function, "__wrapped__", None)
+    return home in _KNOWN_LIBRARIES and (wrapped is None or _is_from_a_known_library(wrapped))
 
 
 class _LossWithGradients(torch.autograd.Function):

@@ -38,7 +38,7 @@ from meshwright.integrations.one_process import (
 )
 from meshwright.integrations.parallelizer import Parallelizer, check_mesh_and_plan
 from meshwright.integrations.rewards import shared_scores
-from meshwright.integrations.static_loss import StaticLoss, has_own_training_step
+from meshwright.integrations.static_loss import StaticLoss, user_gets_the_loss
 from meshwright.integrations.trainer_files import Stock, TrainerFiles
 from meshwright.layout.mesh import Mesh
 from meshwright.model.adoption import state_of
@@ -344,7 +344,7 @@ class _Outermost(_private.TrlOverrides):
         is_plain_call = not args and not options.get("return_outputs")
         if not (trains and is_plain_call) or in_train_step.get():
             return stock(model, inputs, *args, **options)
-        if has_own_training_step(self) or state_of(model) is None:
+        if user_gets_the_loss(self) or state_of(model) is None:
             return stock(model, inputs, **options)  # its module calls are programs
         if self._static_loss is None:
             self._static_loss = StaticLoss(self, stock, self._compiles)

@@ -94,11 +94,18 @@ class Update:
         With `keeps`, backward adds to the gradients that there are.
         """
         if parameters is None:
-            parameters = [*self.model.parameters(), *optimized_parameters(self.optimizer)]
+            parameters = self.all_parameters()
         self.parameters, self.overflowed = list(dict.fromkeys(parameters)), False
         self.is_open = keeps
         if not keeps:
+            self.state.is_accumulating = False
             self.unused.clear(self.parameters)
+
+    def all_parameters(self) -> list[Tensor]:
+        return [*self.model.parameters(), *optimized_parameters(self.optimizer)]
+
+    def has_gradients(self) -> bool:
+        return any(parameter.grad is not None for parameter in self.all_parameters())
 
     def reduce(self) -> None:
         reduce_gradients(self.parameters, self.is_shared)
@@ -128,7 +135,7 @@ class Update:
         torch.clear_autocast_cache()  # an autocast around the loop would keep the old weights
         self.unused.stepped.update(members_of(self.optimizer))  # skipping an overflow is no loss
         self.unused.clear(self.parameters)
-        self.is_open = False
+        self.is_open = self.state.is_accumulating = False
 
     @torch.no_grad()
     def call_optimizer(self) -> None:

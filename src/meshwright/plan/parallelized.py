@@ -70,6 +70,10 @@ class Parallel:
     loss_fn: LossFn | None = None
     sequence_dims: dict[tuple[int, bool], int] = field(default_factory=dict)
     """The dim that `cp` shards, by a batch tensor's number of dims and whether it holds floats."""
+    autocasts_parts: bool = True
+    """Whether a submodule that is called directly gets autocast. Under accelerate it gets none."""
+    is_accumulating: bool = False
+    """Whether any `TrainStep` has left gradients in `backward` that wait for an update."""
     has_warned_of_idling: bool = False
     has_warned_of_repeating: bool = False
     hooks: ModelHooks = None  # type: ignore[assignment]

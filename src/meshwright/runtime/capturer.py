@@ -71,8 +71,7 @@ class Capturer:
             rows = batch_size(request.batch) or 1
             sizes = even_sizes(rows, self.batching(request, request.shapes, True).microbatches)
             parts = [partial(_rows, *each, rows) for each in zip(accumulate([0, *sizes]), sizes)]
-        scale = state.loss_scale.scale if state.loss_scale else None
-        scale = self.seed if task is Task.BACKWARD else scale
+        loss_scale = state.loss_scale.scale if state.loss_scale else None
         step = Step(
             self.model,
             request.function,
@@ -80,7 +79,8 @@ class Capturer:
             state.device,
             backward=task.trains,
             parts=parts,
-            scale=scale,
+            scale=self.seed if task is Task.BACKWARD else loss_scale,
+            loss_scale=loss_scale,
             split=request.split,
             has_idle_hooks=state.hooks.is_idle,
             is_tentative=request.is_tentative,

@@ -87,7 +87,8 @@ _NAMES = {
 }
 _BY_NAME = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 _VIEW_PROPERTIES = ("T", "H", "mT", "mH", "real", "imag", "data")
-_AUTOGRAD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+ADDS_TO_GRADIENTS = (Tensor.backward, torch.autograd.backward)
+_AUTOGRAD = (*ADDS_TO_GRADIENTS, torch.autograd.grad)
 _CONVERSIONS = (Tensor.bool, Tensor.int, Tensor.float, torch.complex)
 """These share their names with reads."""
 _SHARDING = (ShardedTensor.full, ShardedTensor.local, ShardedTensor.reshard)

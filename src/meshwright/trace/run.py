@@ -26,7 +26,7 @@ from meshwright.trace.ambient import kernel_settings
 from meshwright.trace.cursor import Cursor, Outcomes
 from meshwright.trace.draws import Draws
 from meshwright.trace.encoding import Number, Ref
-from meshwright.trace.inputs import Inputs
+from meshwright.trace.inputs import Inputs, is_parameter
 from meshwright.trace.log import Entry, Event, Expectation, Key, Log
 from meshwright.trace.modules import ModuleCalls
 from meshwright.trace.pending import OWN_ATTRIBUTES
@@ -69,6 +69,8 @@ class Step:
     """With any, the function runs on each, and the loss is their weighted sum."""
     scale: Tensor | None = None
     """What the loss is multiplied by for backward."""
+    loss_scale: Tensor | None = None
+    """The part of `scale` that fp16 needs, and by which all gradients are divided afterwards."""
     split: Split | None = None
     has_idle_hooks: Callable[[nn.Module], bool] | None = None
     is_tentative: bool = False
@@ -205,6 +207,7 @@ class OpenRun:
         self._rewind()
         self.cursor.inputs.check_unchanged()
         self.tracer.special.check_arrays()
+        self.tracer.special.old_gradients.check()
         last_settings = kernel_settings(self.step.device.type)
         if self.cursor.kernel_settings - {self._first_settings, last_settings}:
             raise CaptureError("it changes the precision or determinism of some ops only")
@@ -306,6 +309,8 @@ def _forward_and_backward(
         loss = tensors_of(result)[0]
         if not loss.requires_grad:
             raise MeshwrightError("the loss depends on no parameter that requires grad")
+        if step.loss_scale is not None and tracer.callbacks.has_differentiated and not microbatch:
+            _scale_gradients(tracer.cursor, step.loss_scale, is_in_parts=bool(step.parts))
         loss = loss if step.scale is None else loss * step.scale
         tracer.cursor.mark((Event.PHASE, Role.BACKWARD, microbatch))
         # Not ones_like: the seed must not wait for the loss of all microbatches.
@@ -313,6 +318,19 @@ def _forward_and_backward(
         with torch.autocast(loss.device.type, enabled=False):
             loss.backward(seed)
     return result
+
+
+@torch.no_grad()
+def _scale_gradients(cursor: Cursor, loss_scale: Tensor, is_in_parts: bool) -> None:
+    """Those that a backward pass of the user's has left."""
+    with _torch.no_function_modes():
+        weights = [t for t in cursor.inputs.values() if is_parameter(t) and t.requires_grad]
+    for weight in weights:
+        if (grad := weight.grad) is None:
+            continue
+        if is_in_parts:
+            raise CaptureError("it runs a backward pass in each inexact microbatch, in fp16")
+        weight.grad = grad * loss_scale
 
 
 def _share(weight: float, path: Any, value: Tensor) -> Tensor:

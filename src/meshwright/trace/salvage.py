@@ -14,13 +14,15 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 import torch
 from torch import Tensor
 
 from meshwright.capture.failures import stops_capture
 from meshwright.errors import CaptureError, MeshwrightError
+from meshwright.ir.graph import Role
+from meshwright.trace.calls import ADDS_TO_GRADIENTS, set_grad
 from meshwright.trace.draws import Draws
 from meshwright.trace.encoding import Number, Ref
 from meshwright.trace.inputs import Inputs, is_parameter
@@ -30,9 +32,10 @@ from meshwright.trace.values import compute, leading_to, run_calls
 
 Split = Callable[[], Mapping[int, Tensor]]
 """Begins an eager step. By the id of each of the batch's tensors, it gives the one to run on."""
+_FORWARD = Event.PHASE, Role.FORWARD
 _LOST = (
-    "a static step has raised the error above after a backward pass, on which its writes to "
-    "buffers depend, so they cannot be made. To catch that error, use TrainStep(static=False)"
+    "a static step has raised the error above after a backward pass, whose gradients or writes to "
+    "buffers cannot be made. To catch that error, use TrainStep(static=False)"
 )
 
 
@@ -59,7 +62,7 @@ class Leftovers:
             return
         self._fill_kept()
         lasting = self._lasting_entries()
-        if lasting is None:
+        if lasting is None or self._has_made_gradients():
             raise MeshwrightError(_LOST) from error
         is_local = not any(entry.outcome.draws or self._is_weight(entry) for entry in lasting)
         if is_local:
@@ -125,6 +128,12 @@ class Leftovers:
         has_repeats = sum(entry.outcome.draws for entry in needed) > len(draws)
         is_forward = all(entry.is_call or entry.key[0] is Event.INPUT for entry in needed)
         return needed if is_forward and not has_repeats else None
+
+    def _has_made_gradients(self) -> bool:
+        """Whether the user's forward has added to a `.grad`, or assigned one."""
+        kinds = (entry.key[0] for entry in self.entries if entry.key[:2] != _FORWARD)
+        forward = takewhile(lambda kind: kind is not Event.PHASE, kinds)
+        return any(kind in (*ADDS_TO_GRADIENTS, set_grad) for kind in forward)
 
     def _is_weight(self, entry: Entry) -> bool:
         return entry.key[0] is Event.INPUT and is_parameter(self.inputs[entry.refs[0]])

@@ -20,11 +20,19 @@ from meshwright.tensor.nested import replacing_tensors, tensors_of
 from meshwright.tensor.sharded import ShardedTensor
 from meshwright.trace.ambient import ambient
 from meshwright.trace.backward import Callbacks
-from meshwright.trace.calls import CallKind, get_grad, grad_fn_name, name_of, set_grad
+from meshwright.trace.calls import (
+    ADDS_TO_GRADIENTS,
+    CallKind,
+    get_grad,
+    grad_fn_name,
+    name_of,
+    set_grad,
+)
 from meshwright.trace.cursor import Cursor
 from meshwright.trace.encoding import Meta, Ref, UnloggableError
 from meshwright.trace.leaf_hooks import LeafHooks
 from meshwright.trace.log import memory_roots, written_by
+from meshwright.trace.old_gradients import OldGradients
 from meshwright.trace.pending import Pending, users_attributes
 
 Call = Callable[[Any, Any, Any, tuple[Any, ...]], Any]
@@ -40,6 +48,7 @@ class SpecialCalls:
         self._cursor, self._callbacks, self._resumed = cursor, callbacks, resumed
         self._is_planning = is_planning
         self.hooks = LeafHooks(cursor, callbacks)
+        self.old_gradients = OldGradients(cursor)
         self._exposed: list[tuple[int, Ref, weakref.ref[numpy.ndarray]]] = []
         """Tensors whose memory the Python holds as arrays, and since which entry."""
 
@@ -65,6 +74,8 @@ class SpecialCalls:
                 return function(*args)
             case CallKind.AUTOGRAD:
                 self._open(function, args, kwargs)
+                if function in ADDS_TO_GRADIENTS:
+                    self.old_gradients.note_backward()
                 return self._callbacks.differentiate(has_result=function is torch.autograd.grad)
             case CallKind.GRADIENT:
                 return self._gradient(function, args, call)
@@ -196,15 +207,20 @@ class SpecialCalls:
         if self._callbacks.has_differentiated:
             self._open(get_grad, args, {})
             added = self._callbacks.finish_call()
-        if earlier is None or added is None:
-            return added if earlier is None else earlier
+        if earlier is None:
+            return added
+        if added is None:
+            self.old_gradients.note_read(tensor, earlier)
+            return earlier
         total = call(torch.add, (earlier, added), None, ambient())
+        self.old_gradients.note_own_sum()
         self._set_gradient(tensor, total)
         return total
 
     def _set_gradient(self, tensor: Tensor, grad: Tensor | None) -> None:
         if not isinstance(tensor, Pending):
             tensor.grad = None
+            self.old_gradients.note_replaced(tensor)
         if grad is not None or self._callbacks.has_differentiated:
             self._callbacks.has_differentiated = True
             self._open(set_grad, (tensor, grad), {})

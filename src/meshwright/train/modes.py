@@ -32,6 +32,9 @@ from meshwright.runtime.profiling import StepTrace
 from meshwright.tensor.gradient_layout import lay_out_assigned_gradient
 from meshwright.tensor.nested import map_tensors
 
+Adding = contextlib.AbstractContextManager[object]
+"""Wraps the part of a step that adds to `.grad`, which comes after the user's forward."""
+
 
 class StepMode(Protocol):
     """Runs one batch. The loss that a method returns is a plain, detached scalar."""
@@ -39,7 +42,7 @@ class StepMode(Protocol):
     def train(self) -> tuple[Tensor, Metrics]:
         """Replace each `.grad` with the loss's gradient, reduced and times the loss scale."""
 
-    def accumulate(self) -> tuple[Tensor, Metrics]:
+    def accumulate(self, adding: Adding) -> tuple[Tensor, Metrics]:
         """Add the weighted loss's gradient to each `.grad`, unscaled and maybe not yet reduced."""
 
     def evaluate(self) -> tuple[Tensor, Metrics]:
@@ -68,21 +71,20 @@ class EagerMode:
 
     @torch.enable_grad()
     def train(self) -> tuple[Tensor, Metrics]:
-        loss_scale = self._state.loss_scale
         self._update.begin()
         loss, metrics = self._differentiable_loss()
-        scaled_loss = loss * loss_scale.scale if loss_scale else loss
-        scaled_loss.backward()
+        _scaled(loss, self._state, self._update).backward()
         with torch.no_grad():
             for parameter in self._update.parameters:  # a hook may have assigned a gradient
                 lay_out_assigned_gradient(parameter)
         return loss.detach(), metrics
 
     @torch.enable_grad()
-    def accumulate(self) -> tuple[Tensor, Metrics]:
+    def accumulate(self, adding: Adding) -> tuple[Tensor, Metrics]:
         self._update.begin(keeps=True)
         loss, metrics = self._differentiable_loss()
-        _accumulate(loss, self._state, self._update)
+        with adding:
+            _accumulate(loss, self._state, self._update)
         return loss.detach(), metrics
 
     @torch.no_grad()
@@ -128,6 +130,14 @@ def _differentiable(loss: Tensor) -> Tensor:
     return loss
 
 
+def _scaled(loss: Tensor, state: Parallel, update: Update) -> Tensor:
+    """The loss times the loss scale. The gradients of a backward inside forward get it too."""
+    if state.loss_scale is None:
+        return loss
+    multiply((p.grad for p in update.parameters), state.loss_scale.scale)
+    return loss * state.loss_scale.scale
+
+
 def _accumulate(loss: Tensor, state: Parallel, update: Update) -> None:
     """Autograd adds scaled gradients to `.grad`, which is kept unscaled between batches."""
     loss_scale = state.loss_scale
@@ -150,16 +160,17 @@ class BrokenMode:
     @torch.enable_grad()
     def train(self) -> tuple[Tensor, Metrics]:
         loss, metrics = self._differentiable_loss()
-        loss_scale, update = self._state.loss_scale, self._update
+        update = self._update
         with accumulating(self._state.plan.zero):  # so that they are reduced in buckets
-            (loss * loss_scale.scale if loss_scale else loss).backward()
+            _scaled(loss, self._state, update).backward()
         reduce_gradients(update.parameters, update.is_shared)
         return loss.detach(), metrics
 
     @torch.enable_grad()
-    def accumulate(self) -> tuple[Tensor, Metrics]:
+    def accumulate(self, adding: Adding) -> tuple[Tensor, Metrics]:
         loss, metrics = self._differentiable_loss()
-        _accumulate(loss, self._state, self._update)
+        with adding:
+            _accumulate(loss, self._state, self._update)
         return loss.detach(), metrics
 
     def evaluate(self) -> tuple[Tensor, Metrics]:
@@ -189,12 +200,13 @@ class StaticMode:
         self._add(gradients)
         return loss_and_metrics(result)
 
-    def accumulate(self) -> tuple[Tensor, Metrics]:
+    def accumulate(self, adding: Adding) -> tuple[Tensor, Metrics]:
         self._update.begin(self._parameters, keeps=True)
         result, gradients = self._run_with_gradients(self._update.parameters)
         if loss_scale := self._state.loss_scale:
             multiply(gradients.values(), 1 / loss_scale.scale)
-        self._add(gradients)
+        with adding:
+            self._add(gradients)
         return loss_and_metrics(result)
 
     def evaluate(self) -> tuple[Tensor, Metrics]:

@@ -32,7 +32,7 @@ from meshwright.tensor.sharded import plain
 from meshwright.trace.planning import evaluating
 from meshwright.trace.run import FinishedEagerly
 from meshwright.train.breakable import BreakableSteps
-from meshwright.train.modes import BrokenMode, EagerMode, StaticMode, StepMode
+from meshwright.train.modes import Adding, BrokenMode, EagerMode, StaticMode, StepMode
 
 _step_numbers = itertools.count()
 
@@ -122,17 +122,15 @@ class TrainStep:
         is_scalar = isinstance(weight, Tensor) and weight.numel() == 1 and not weight.requires_grad
         if not (is_scalar or isinstance(weight, numbers.Real)):
             raise MeshwrightError(f"weight must be a number, not {weight!r}")
-        scale, weight = self._state.loss_scale, float(weight)
-        self._update.seed.fill_(weight).mul_(scale.scale if scale else 1)
-        with self._mode(Task.BACKWARD, self._loss, batch, {"the weight": repr(weight)}) as mode:
-            return self._keep_metrics(*mode.accumulate())
+        self._state.is_accumulating = True
+        return self._accumulate(batch, float(weight), contextlib.nullcontext())
 
     def update(self) -> None:
         """Clip the gradients that `backward` has added up, step the optimizer, and clear them."""
         update = self._update
         self._check(None, {"the call": "update", **update.settings()})
         update.begin(keeps=True)
-        if not self._has_pending_gradients():
+        if not update.has_gradients():
             raise MeshwrightError("there are no gradients to update with: call step.backward first")
         for phase in update.phases():
             phase()
@@ -167,13 +165,19 @@ class TrainStep:
 
     def _has_pending_gradients(self) -> bool:
         """Whether `backward` has left gradients that wait for an update."""
-        update = self._update
-        return update.is_open and any(p.grad is not None for p in update.parameters)
+        return self._state.is_accumulating and self._update.has_gradients()
 
     def _train(self, batch: Batch, trace: StepTrace | None = None) -> Tensor:
         """Replace each `.grad` with this batch's gradient, and return the loss."""
         with self._mode(Task.TRAIN, self._loss, batch, trace=trace) as mode:
             return self._keep_metrics(*mode.train())
+
+    def _accumulate(self, batch: Batch, weight: float, adding: Adding) -> Tensor:
+        """Add this batch's gradient to each `.grad`, and return the loss."""
+        scale = self._state.loss_scale
+        self._update.seed.fill_(weight).mul_(scale.scale if scale else 1)
+        with self._mode(Task.BACKWARD, self._loss, batch, {"the weight": repr(weight)}) as mode:
+            return self._keep_metrics(*mode.accumulate(adding))
 
     def _keep_metrics(self, loss: Tensor, metrics: Metrics) -> Tensor:
         self._metrics = {name: plain(metric) for name, metric in metrics.items()}
