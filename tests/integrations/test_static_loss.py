@@ -9,6 +9,7 @@ from transformers import Trainer
 
 import meshwright as mw
 import zoo
+from oracle import whole
 from ranks import run_ranks
 
 
@@ -118,7 +119,9 @@ def _trained(run, cls):
         pytest.param(Penalizing, {}, marks=pytest.mark.slow),
         pytest.param(Amplifying, {"eager": True}, marks=pytest.mark.slow),
         pytest.param(
-            HookedLater, {"breaks": True, "gradient_accumulation_steps": 2}, marks=pytest.mark.slow
+            HookedLater,
+            {"breaks": True, "eager": True, "gradient_accumulation_steps": 2},
+            marks=pytest.mark.slow,
         ),
         (Skipping, {"gradient_accumulation_steps": 2}),
     ],
@@ -177,6 +180,26 @@ def _patched(run, place):
 )
 def test_code_that_gets_the_loss_gets_its_autograd_graph(place, tmp_path):
     check(partial(_patched, place=place), tmp_path, {"dp": 2})
+
+
+def _with_a_hooked_criterion(run):
+    model, seen = zoo.build("llama", num_hidden_layers=1), []
+    spread = torch.nn.Parameter(torch.zeros(()))
+    spread.register_post_accumulate_grad_hook(lambda weight: seen.append(whole(weight.grad)))
+
+    class Weighing(Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return model(**inputs).loss * (-spread).exp() + spread
+
+    optimizers = torch.optim.SGD([*model.parameters(), spread], lr=0.1), None
+    args = run.args(gradient_accumulation_steps=2)
+    run.trainer(Weighing)(model, args, train_dataset=rows(16), optimizers=optimizers).train()
+    return seen
+
+
+@pytest.mark.slow
+def test_a_hook_on_a_parameter_outside_the_model_sees_the_accumulated_gradient(tmp_path):
+    assert len(check(_with_a_hooked_criterion, tmp_path, {"dp": 2}, breaks=True)) == 4
 
 
 class WalkingLater(Counting):

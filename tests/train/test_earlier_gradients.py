@@ -97,9 +97,24 @@ def sets_a_gradient_aside(model, x):
     return with_inner_backward(model, x) * (1 + old.norm())
 
 
-def test_a_gradient_that_is_held_across_a_backward_pass_is_refused():
+def reads_a_held_gradient(model, x):
+    old = model[2].bias.grad
+    return with_inner_backward(model, x) * (1 + old.tolist()[0])
+
+
+@pytest.mark.parametrize("loss_fn", [holds_a_gradient, reads_a_held_gradient])
+def test_a_gradient_that_is_held_across_a_backward_pass_is_refused(loss_fn):
     with pytest.raises(mw.MeshwrightError, match=r"(?s)read \.grad again.*static=False"):
-        weights(squared, holds_a_gradient)
+        weights(squared, loss_fn)
+
+
+def test_so_is_an_alias_that_the_loop_has_taken():
+    model, optimizer = mw.parallelize(*built(), mw.Mesh(dp=1, device="cpu"))
+    mw.TrainStep(model, optimizer, squared).backward(BATCHES[0])
+    old = model[2].bias.grad.detach()
+    step = mw.TrainStep(model, optimizer, lambda *args: with_inner_backward(*args) * old.norm())
+    with pytest.raises(mw.MeshwrightError, match=r"read \.grad again"):
+        step(BATCHES[1])
 
 
 @pytest.mark.parametrize(
@@ -120,3 +135,26 @@ def test_an_exception_does_not_hide_that_gradients_are_lost():
         weights(fails, cubed)
     with pytest.raises(KeyError):
         weights(fails, cubed, static=False)
+
+
+def test_nor_does_one_from_a_hook_while_gradients_accumulate():
+    def fails_in_backward(model, x):
+        hidden = model[:2](x)
+        hidden.register_hook(lambda _: {}["labels"])
+        return model[2](hidden).mean()
+
+    with pytest.raises(mw.MeshwrightError, match="gradients or writes"):
+        weights(fails_in_backward, cubed)
+
+
+def test_a_write_to_a_gradient_outlasts_an_exception():
+    def halves_and_fails(model, x):
+        model[2].bias.grad.mul_(0.5)
+        raise KeyError("labels")
+
+    model, optimizer = mw.parallelize(*built(), mw.Mesh(dp=1, device="cpu"))
+    mw.TrainStep(model, optimizer, squared).backward(BATCHES[0])
+    before = whole(model[2].bias.grad)
+    with pytest.raises(KeyError):
+        mw.TrainStep(model, optimizer, halves_and_fails).backward(BATCHES[1])
+    torch.testing.assert_close(whole(model[2].bias.grad), before / 2)

@@ -61,8 +61,8 @@ class StaticLoss:
         """When it is off, the trainer's own backward runs the programs of the module calls."""
 
     def __call__(self, inputs: Kwargs, options: Kwargs) -> Tensor:
-        model = self.trainer.model
-        if self.is_on and any(gradient_hooks(weight)[1] for weight in model.parameters()):
+        model, update = self.trainer.model, self.step._update
+        if self.is_on and any(gradient_hooks(weight)[1] for weight in update.all_parameters()):
             self._turn_off("a parameter has a hook that reads its accumulated gradient.")
         if not self.is_on:
             return self.compute_loss(model, inputs, **options)

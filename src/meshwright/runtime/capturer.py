@@ -78,6 +78,7 @@ class Capturer:
             request.batch,
             state.device,
             backward=task.trains,
+            accumulates=task is Task.BACKWARD,
             parts=parts,
             scale=self.seed if task is Task.BACKWARD else loss_scale,
             loss_scale=loss_scale,

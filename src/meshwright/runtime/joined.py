@@ -377,6 +377,7 @@ class _BothPrograms(torch.autograd.Function):
     def forward(ctx: Any, node: _JoinedCall, outputs: list[Tensor], *sources: Tensor) -> Any:
         ctx.node, ctx.made_plain = node, True
         ctx.set_materialize_grads(False)
+        ctx.passes_none_on = True
         return tuple(outputs)
 
     @staticmethod
@@ -393,6 +394,7 @@ class _OutputLink(torch.autograd.Function):
         ctx.save_for_backward(*(t for r, t in zip(earlier, linked) if node.is_read_by_backward(r)))
         ctx.node, ctx.ref, ctx.earlier, ctx.made_plain = node, ref, earlier, True
         ctx.set_materialize_grads(False)
+        ctx.passes_none_on = True
         if isinstance(output, ShardedTensor):  # no op may read lazy logits
             return ShardedTensor(output._local, output._spec, output._memory)
         return output.detach()

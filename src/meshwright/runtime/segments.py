@@ -26,6 +26,7 @@ from meshwright.runtime.overwrites import repeat_writes_before_backward
 from meshwright.runtime.readers import Meeting, name_of_entry, serve_first_reader
 from meshwright.runtime.request import StepRequest
 from meshwright.runtime.sites import Level, RunSite
+from meshwright.runtime.upstream import check_upstream
 from meshwright.tensor import order
 from meshwright.tensor.nested import replacing_tensors
 from meshwright.trace.draws import drawing_from
@@ -170,7 +171,7 @@ class OpenSegment:
             call, family = None, _NO_PROGRAM
             if obstacle is None and is_worthwhile:
                 try:
-                    call = site.steps.segment_call(self._request, run, exact)
+                    call = self._own_call(run, exact)
                     family = call.identity(
                         site.steps.outside.marks(call, self._request.task, exact)
                     )
@@ -188,6 +189,12 @@ class OpenSegment:
         has_microbatches = self.state.plan.microbatches > 1  # eagerly, they might not fit
         if site.steps.misses_in_a_row >= _MISSES_TO_GIVE_UP and not has_microbatches:
             site.set_back(Level.EAGER, run)
+        return call
+
+    def _own_call(self, run: Run, exact: bool) -> StepCall:
+        call = self._site.steps.segment_call(self._request, run, exact)
+        assert call.recording.segment is not None
+        check_upstream(call.recording.segment, run.inputs)
         return call
 
     def _is_worthwhile(self, run: Run) -> bool:

@@ -313,7 +313,8 @@ class _Relayout(torch.autograd.Function):
     def forward(ctx: Any, tensor: Tensor, target: Layout) -> Tensor:
         is_sharded = isinstance(tensor, ShardedTensor)
         ctx.source = layout_of(tensor).reduced() if is_sharded else None
-        ctx.target = target
+        ctx.target, ctx.passes_none_on = target, True
+        ctx.set_materialize_grads(False)
         return copy_of(tensor, target, is_activation=True)
 
     @staticmethod
@@ -321,8 +322,8 @@ class _Relayout(torch.autograd.Function):
         return copy_of(tangent, ctx.target)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        if ctx.source is not None:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
+        if grad is not None and ctx.source is not None:
             return relayout(grad, ctx.source), None
         return (grad.full() if isinstance(grad, ShardedTensor) else grad), None
 

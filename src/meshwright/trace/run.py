@@ -65,6 +65,7 @@ class Step:
     batch: Any
     device: torch.device
     backward: bool = False
+    accumulates: bool = False
     parts: Sequence[Part] = ()
     """With any, the function runs on each, and the loss is their weighted sum."""
     scale: Tensor | None = None
@@ -192,7 +193,8 @@ class OpenRun:
         held = _release(cursor)
         cursor.log.prune(cursor.entry)
         with self._progress.ending():
-            leftovers = Leftovers(held, cursor.entries, cursor.inputs, cursor.scalars, self.draws)
+            log = cursor.entries, cursor.inputs, cursor.scalars
+            leftovers = Leftovers(held, *log, self.draws, self.step.accumulates)
             leftovers.settle(error, self.step.split, self._is_tentative)
 
     def _rewind(self) -> None:

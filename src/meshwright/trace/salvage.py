@@ -12,7 +12,7 @@ catches the exception to skip a bad batch would go on from another state than on
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, takewhile
 
@@ -22,6 +22,7 @@ from torch import Tensor
 from meshwright.capture.failures import stops_capture
 from meshwright.errors import CaptureError, MeshwrightError
 from meshwright.ir.graph import Role
+from meshwright.tensor.sharded import ShardedTensor
 from meshwright.trace.calls import ADDS_TO_GRADIENTS, set_grad
 from meshwright.trace.draws import Draws
 from meshwright.trace.encoding import Number, Ref
@@ -49,6 +50,8 @@ class Leftovers:
     inputs: Inputs
     scalars: Sequence[Number]
     draws: Draws
+    accumulates: bool = False
+    """Whether a later step would go on from what the step's own backward has added so far."""
 
     def settle(self, error: BaseException, split: Split | None, is_tentative: bool) -> None:
         """If plain PyTorch would raise `error` too, make the writes and draws that precede it.
@@ -64,7 +67,7 @@ class Leftovers:
         lasting = self._lasting_entries()
         if lasting is None or self._has_made_gradients():
             raise MeshwrightError(_LOST) from error
-        is_local = not any(entry.outcome.draws or self._is_weight(entry) for entry in lasting)
+        is_local = not any(entry.outcome.draws or self._needs_all_ranks(entry) for entry in lasting)
         if is_local:
             self._write(is_refused=False)
             return
@@ -130,13 +133,17 @@ class Leftovers:
         return needed if is_forward and not has_repeats else None
 
     def _has_made_gradients(self) -> bool:
-        """Whether the user's forward has added to a `.grad`, or assigned one."""
-        kinds = (entry.key[0] for entry in self.entries if entry.key[:2] != _FORWARD)
-        forward = takewhile(lambda kind: kind is not Event.PHASE, kinds)
-        return any(kind in (*ADDS_TO_GRADIENTS, set_grad) for kind in forward)
+        """Whether the Python has added to a `.grad`, or assigned one."""
+        kinds: Iterable[object] = (e.key[0] for e in self.entries if e.key[:2] != _FORWARD)
+        if not self.accumulates:
+            kinds = takewhile(lambda kind: kind is not Event.PHASE, kinds)
+        return any(kind in (*ADDS_TO_GRADIENTS, set_grad) for kind in kinds)
 
-    def _is_weight(self, entry: Entry) -> bool:
-        return entry.key[0] is Event.INPUT and is_parameter(self.inputs[entry.refs[0]])
+    def _needs_all_ranks(self, entry: Entry) -> bool:
+        if entry.key[0] is not Event.INPUT:
+            return False
+        tensor = self.inputs[entry.refs[0]]
+        return is_parameter(tensor) or isinstance(tensor, ShardedTensor)
 
     def _run_eagerly(self, entries: list[Entry], shards: Mapping[int, Tensor]) -> None:
         """Run the entries' calls without autograd, and free each result after its last use."""

@@ -47,6 +47,8 @@ class SegmentPlan:
     """The held tensors that require grad, and from which the segment has computed others."""
     sources: dict[Ref, InputKey] = field(default_factory=dict)
     """The inputs that some output's gradient reaches."""
+    always_reached: set[Ref] = field(default_factory=set)
+    """Those of them, other than parameters, that every output's gradient reaches."""
     saved: set[Ref] = field(default_factory=set)
     """The inputs of calls that autograd has seen, which backward may read."""
     needed: set[Ref] = field(default_factory=set)
@@ -82,6 +84,7 @@ def plan_segment(
     _add_outputs(plan, replay, forward, held, buffers)
     _add_gradients(plan, replay, inputs)
     plan.differentiable = [r for r in plan.order if r in plan.outputs and tensors[r].requires_grad]
+    plan.always_reached = _always_reached(plan, replay)
     plan.inner = {ref for ref in held if ref in used and tensors[ref].requires_grad}
     plan.saved = {e.refs[0] for e in forward if e.key[0] is Event.INPUT and e.refs[0] in used}
     if (differentiated := expectation.differentiated) is None:
@@ -201,7 +204,7 @@ def _add_gradients(plan: SegmentPlan, replay: Replay, inputs: Mapping[Ref, Input
 
 def _drop_unreached_gradients(plan: SegmentPlan, replay: Replay) -> None:
     """Some come from no tangent, as the zeros of `weight ** 0` do, and so have stayed."""
-    nodes = _autograd_nodes(replay.tensors[ref] for ref in plan.differentiated)
+    nodes = autograd_nodes(replay.tensors[ref] for ref in plan.differentiated)
     reached = {id(node.variable) for node in nodes if hasattr(node, "variable")}
     for ref, key in plan.sources.items():
         if id(replay.tensors[ref]) not in reached:
@@ -236,14 +239,28 @@ def _base(value: Value) -> Value:
 
 def _frees_all(differentiated: Sequence[Tensor], outputs: Sequence[Tensor]) -> bool:
     """Whether a backward pass from `differentiated` frees something that each output needs."""
-    spent = {node for node in _autograd_nodes(differentiated) if _torch.saves_tensors(type(node))}
-    for node in sorted(_autograd_nodes(outputs), key=_torch.autograd_number):
-        if any(child in spent for child, _ in node.next_functions):
-            spent.add(node)
-    return all(output.grad_fn in spent for output in outputs)
+    spent = {node for node in autograd_nodes(differentiated) if _torch.saves_tensors(type(node))}
+    return _all_lead_to(outputs, spent)
 
 
-def _autograd_nodes(outputs: Iterable[Tensor]) -> set[AutogradNode]:
+def _always_reached(plan: SegmentPlan, replay: Replay) -> set[Ref]:
+    outputs = [replay.tensors[ref] for ref in plan.differentiable]
+    nodes = {id(n.variable): n for n in autograd_nodes(outputs) if hasattr(n, "variable")}
+    others = [ref for ref, key in plan.sources.items() if key[0] is not Source.PARAMETER]
+    leaves = {ref: nodes.get(id(replay.tensors[ref])) for ref in others}
+    return {ref for ref, leaf in leaves.items() if leaf and _all_lead_to(outputs, {leaf})}
+
+
+def _all_lead_to(outputs: Sequence[Tensor], nodes: Collection[AutogradNode]) -> bool:
+    """Whether a backward pass from each of the outputs comes to one of the nodes."""
+    leading = set(nodes)
+    for node in sorted(autograd_nodes(outputs), key=_torch.autograd_number):
+        if any(child in leading for child, _ in node.next_functions):
+            leading.add(node)
+    return all(output.grad_fn in leading for output in outputs)
+
+
+def autograd_nodes(outputs: Iterable[Tensor]) -> set[AutogradNode]:
     found, waiting = set[AutogradNode](), [output.grad_fn for output in outputs]
     while waiting:
         if (node := waiting.pop()) is not None and node not in found:

@@ -91,6 +91,7 @@ class SpecialCalls:
         """`values` are those of the call's tensors, if the caller has computed them."""
         cursor, name = self._cursor, name_of(function)
         refs = [cursor.ref_of(tensor) for tensor in tensors_of((args, kwargs))]
+        self.old_gradients.note_read(refs)
         try:
             values = values or cursor.values(refs)
         except CaptureError as error:
@@ -210,7 +211,7 @@ class SpecialCalls:
         if earlier is None:
             return added
         if added is None:
-            self.old_gradients.note_read(tensor, earlier)
+            self.old_gradients.note_fresh(earlier)
             return earlier
         total = call(torch.add, (earlier, added), None, ambient())
         self.old_gradients.note_own_sum()
@@ -218,9 +219,9 @@ class SpecialCalls:
         return total
 
     def _set_gradient(self, tensor: Tensor, grad: Tensor | None) -> None:
-        if not isinstance(tensor, Pending):
+        if not isinstance(tensor, Pending) and tensor.grad is not None:
+            self.old_gradients.note_replaced(tensor.grad)
             tensor.grad = None
-            self.old_gradients.note_replaced(tensor)
         if grad is not None or self._callbacks.has_differentiated:
             self._callbacks.has_differentiated = True
             self._open(set_grad, (tensor, grad), {})
