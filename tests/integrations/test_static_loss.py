@@ -155,6 +155,9 @@ def _patched(run, place):
     if place == "backward":
         trainer.accelerator.backward = lambda loss: backward(_normalized(loss, model))
 
+    if place == "context":  # the hook is gone before backward
+        trainer.compute_loss_context_manager = lambda: model.lm_head.weight.register_hook(torch.neg)
+
     @wraps(Trainer.training_step)
     def training_step(self, model, inputs, *_):
         loss = self.compute_loss(model.train(), inputs)
@@ -174,12 +177,12 @@ def _patched(run, place):
         "subclass",
         *(
             pytest.param(place, marks=pytest.mark.slow)
-            for place in ("compute_loss", "backward", "training_step")
+            for place in ("compute_loss", "backward", "training_step", "context")
         ),
     ],
 )
 def test_code_that_gets_the_loss_gets_its_autograd_graph(place, tmp_path):
-    check(partial(_patched, place=place), tmp_path, {"dp": 2})
+    check(partial(_patched, place=place), tmp_path, {"dp": 2}, eager=place == "context")
 
 
 def _with_a_hooked_criterion(run):

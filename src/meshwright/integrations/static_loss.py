@@ -44,12 +44,6 @@ class StaticLoss:
     def __init__(self, trainer: Trainer, compute_loss: Callable[..., Any], compile: bool) -> None:
         """`compute_loss` is that of the class which `trainer` was made from."""
         self.trainer, self.compute_loss = trainer, compute_loss
-        self.is_sft = (
-            compute_loss.__qualname__ == "SFTTrainer.compute_loss"
-            and compute_loss.__module__.startswith("trl.")
-            and trainer.compute_loss_func is None
-            and trainer.label_smoother is None
-        )
         optimizer = unwrapped_optimizer(trainer.optimizer)
         self.step = TrainStep(trainer.model, optimizer, self._loss, compile=compile)
         static = self.step._static
@@ -59,6 +53,15 @@ class StaticLoss:
         trainer.accelerator.shards_update = self.step._update.is_shared
         self.is_on, self.has_run = True, False
         """When it is off, the trainer's own backward runs the programs of the module calls."""
+
+    @property
+    def is_sft(self) -> bool:
+        return (
+            self.compute_loss.__qualname__ == "SFTTrainer.compute_loss"
+            and self.compute_loss.__module__.startswith("trl.")
+            and self.trainer.compute_loss_func is None
+            and self.trainer.label_smoother is None
+        )
 
     def __call__(self, inputs: Kwargs, options: Kwargs) -> Tensor:
         model, update = self.trainer.model, self.step._update
@@ -181,6 +184,8 @@ def user_gets_the_loss(trainer: Trainer) -> bool:
     """
     on_the_way = [
         _definitions(trainer, "compute_loss")[0],
+        *_definitions(trainer, "compute_loss_context_manager"),
+        *_definitions(trainer, "autocast_smart_context_manager"),
         *_definitions(trainer, "training_step"),
         *_definitions(trainer.accelerator, "backward"),
     ]

@@ -1,15 +1,9 @@
-"""A segment's forward and backward programs, joined by one autograd node.
+"""A segment's forward and backward programs, joined by the nodes of `segment_nodes.py`.
 
 The backward program is compiled for the gradients of certain outputs. If others come, another is
 compiled and forward runs again for it. What no program can give comes from an eager replay of the
 log: a gradient of a gradient, the gradient that reaches an inner output from a later one, or one
 that reads a tensor which has been overwritten since.
-
-To notice that the latter is wanted, a chain of `_OutputLink` nodes ties each output to the inner
-ones before it. Usually nothing flows along those edges:
-
-    hidden, logits, loss = _BothPrograms(weights)
-    logits = _OutputLink(logits, hidden), loss = _OutputLink(loss, logits)
 """
 
 from __future__ import annotations
@@ -33,6 +27,7 @@ from meshwright.runtime.call import StepCall
 from meshwright.runtime.lazy_logits import LazyLogits, blank_logits
 from meshwright.runtime.overwrites import Overwrite, SavedTensor
 from meshwright.runtime.program import write_buffers
+from meshwright.runtime.segment_nodes import InnerGate, Output, SourceGate
 from meshwright.tensor import order
 from meshwright.tensor.marks import WriteMark
 from meshwright.tensor.sharded import ShardedTensor, copy_of, layout_of, plain, relayout
@@ -56,6 +51,10 @@ _CHANGED = (
 _CHANGED_DATA = (
     "a weight was changed through .data between the forward and the backward program of a module's "
     "call, which would not use the values that PyTorch uses: pass static=False"
+)
+_TOO_LATE = (
+    "an output of a module's call has got its gradient after the call's backward program has run, "
+    "as it may from another device or thread: use static=False"
 )
 _FREED = (
     "Trying to backward through the graph a second time: what a module's call saved for backward "
@@ -98,9 +97,6 @@ def run_segment(call: StepCall, owner: Owner) -> None:
         made = _finish_forward(call, outputs)
         hidden = {ref: made[ref] for ref in plan.lazy}
         made |= {ref: blank_logits(hidden[ref], first_meta(run.entries, ref)) for ref in hidden}
-        sources = [run.inputs[ref] for ref in plan.sources]
-        results = _BothPrograms.apply(node, [made[ref] for ref in plan.differentiable], *sources)
-        made |= zip(plan.differentiable, results, strict=True)
         node.watch(tensors := fill_kept(run, _with_views(run, plan, made, node)))
     for ref, head in plan.lazy.items():
         weights = [run.inputs[weight] for weight in head.weights]
@@ -143,17 +139,25 @@ def _restrided(values: Tensor, strides: Sequence[int]) -> Tensor:
 def _with_views(
     run: Run, plan: SegmentPlan, outputs: dict[Ref, Tensor], node: _JoinedCall | None
 ) -> dict[Ref, Tensor]:
-    """Make the views again, and link each output to the inner tensors before it."""
-    tensors, earlier = run.inputs | outputs, list[Ref]()
+    """Make the views again, and link each output to the sources and inner tensors before it."""
+    tensors, device = run.inputs | outputs, run.inputs.device
+    tokens: dict[Ref, list[Tensor]] = {ref: [] for ref in plan.differentiable}
+    gates = []
+    for users, refs in plan.source_groups.items():
+        token = SourceGate.apply(node, refs, device, *(tensors[ref] for ref in refs))
+        gates.append(token.grad_fn)
+        for user in users:
+            tokens[user].append(token)
+    inner_tokens: dict[Ref, Tensor] = {}
     for ref in plan.order:
         if ref not in tensors:
             tensors[ref] = remade_view(run.entries, ref, tensors, run.scalars)
-        elif node is not None and earlier and ref in plan.differentiable:
-            linked = [tensors[each] for each in earlier]
-            tensors[ref] = _OutputLink.apply(node, ref, earlier, tensors[ref], *linked)
-            earlier = [ref]
-        if ref in plan.inner and ref not in earlier:
-            earlier.append(ref)
+        elif ref in tokens:
+            linked = tokens[ref] + [inner_tokens[r] for r in plan.links[ref] if r in inner_tokens]
+            linked = linked or [torch.empty(0, device=device, requires_grad=True)]
+            tensors[ref] = Output.apply(node, ref, gates, [tensors[ref]], *linked)
+        if node is not None and ref in plan.inner:
+            inner_tokens[ref] = InnerGate.apply(node, ref, device, tensors[ref])
         if isinstance(tensor := tensors[ref], ShardedTensor):
             tensor._tag = order.tag_for(("output", ref.index))
     return tensors
@@ -161,7 +165,7 @@ def _with_views(
 
 @dataclass
 class _BackwardPass:
-    """One backward pass through the node."""
+    """One backward pass through a call's nodes."""
 
     number: int
     arrived: Gradients = field(default_factory=dict)
@@ -171,6 +175,8 @@ class _BackwardPass:
     overwritten: dict[Ref, Overwrite] = field(default_factory=dict)
     inputs: dict[Ref, Tensor] = field(default_factory=dict)
     replayed: dict[Ref, Tensor] = field(default_factory=dict)
+    found: dict[Ref, Tensor | None] | None = None
+    """Once they are computed, the sources' gradients that no gate has taken yet."""
 
 
 class _JoinedCall:
@@ -219,36 +225,50 @@ class _JoinedCall:
         is_asked = tensor is not None and (tensor.retains_grad or _torch.is_backward_input(tensor))
         return is_asked or bool(hooks)
 
-    def _current_pass(self, arrived: Mapping[Ref, Tensor | None]) -> _BackwardPass:
+    def _current_pass(self) -> _BackwardPass:
         if self._pass.number != _torch.running_backward_id():
             read = {} if self._is_freed else self._read_by_backward
             overwritten = {ref: change for ref, each in read.items() if (change := each.change())}
             self._pass = _BackwardPass(_torch.running_backward_id(), overwritten=overwritten)
             _torch.after_backward(partial(setattr, self, "_pass", _BackwardPass(-1)))
-        self._pass.arrived |= {ref: grad for ref, grad in arrived.items() if grad is not None}
-        if self._is_freed and self._pass.arrived:
-            raise RuntimeError(_FREED)
         return self._pass
 
-    def inner_gradients(
-        self, ref: Ref, grad: Tensor | None, earlier: Sequence[Ref]
-    ) -> list[Tensor | None]:
-        """What the outputs from `ref` on give to those of the `earlier` that are watched."""
-        current = self._current_pass({ref: grad})
-        watched = [each for each in earlier if self._is_watched(each)]
-        if not (watched and current.arrived):
-            return [None] * len(earlier)
-        current.watched.update(watched)
-        _, found = self._eager_gradients(current, watched, [])
-        return [self._like(found.get(each), self._inner[each][0]()) for each in earlier]
+    def arrive(self, ref: Ref, grad: Tensor | None) -> None:
+        current = self._current_pass()
+        if grad is None:
+            return
+        if current.found is not None:
+            raise InexactError(_TOO_LATE)
+        if self._is_freed:
+            raise RuntimeError(_FREED)
+        current.arrived[ref] = grad
 
-    def backward(self, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+    def inner_gradient(self, ref: Ref) -> Tensor | None:
+        """What the later outputs give to an inner tensor, if that is watched."""
+        current = self._current_pass()
+        if not self._is_watched(ref):
+            return None
+        if current.found is not None:
+            raise InexactError(_TOO_LATE)
+        if not current.arrived:
+            return None
+        current.watched.add(ref)
+        _, found = self._eager_gradients(current, [ref], [])
+        return self._like(found.get(ref), self._inner[ref][0]())
+
+    def source_gradients(self, refs: Sequence[Ref]) -> list[Tensor | None]:
+        """The first gate to ask has the gradients of all sources computed."""
+        current = self._current_pass()
+        if (found := current.found) is None:
+            found = self._backward(current)
+            self._pass = _BackwardPass(current.number, found=found)
+        return [found.pop(ref, None) for ref in refs]
+
+    def _backward(self, current: _BackwardPass) -> dict[Ref, Tensor | None]:
         plan = self._plan
-        current = self._current_pass(dict(zip(plan.differentiable, grads, strict=True)))
-        self._pass = _BackwardPass(-1)
         differentiated = tuple(ref for ref in plan.differentiable if ref in current.arrived)
         if not differentiated:
-            return [None] * len(plan.sources)
+            return {}
         inputs = self._call.python.inputs
         is_eager = current.watched or current.overwritten or torch.is_grad_enabled()
         if is_eager or (call := self._owner.call_for(self._call, differentiated)) is None:
@@ -258,7 +278,7 @@ class _JoinedCall:
             frees_graph = _torch.is_plain_backward() and not _torch.backward_keeps_graph()
             if frees_graph and _plan(call).is_last_backward:
                 self._free()
-        return [self._like(found.get(ref), inputs[ref]) for ref in plan.sources]
+        return {ref: self._like(found.get(ref), inputs[ref]) for ref in plan.sources}
 
     def _free(self) -> None:
         """A loop may keep each step's loss, as in `total += loss`, and with it this node."""
@@ -370,35 +390,3 @@ def _copy(tensor: Tensor) -> Tensor:
     if isinstance(tensor, ShardedTensor):
         return copy_of(tensor, layout_of(tensor))
     return tensor.detach().clone()
-
-
-class _BothPrograms(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, node: _JoinedCall, outputs: list[Tensor], *sources: Tensor) -> Any:
-        ctx.node, ctx.made_plain = node, True
-        ctx.set_materialize_grads(False)
-        ctx.passes_none_on = True
-        return tuple(outputs)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.node.backward(grads)
-
-
-class _OutputLink(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, node: _JoinedCall, ref: Ref, earlier: list[Ref], output: Tensor, *linked: Tensor
-    ) -> Tensor:
-        # As their users' nodes would, it keeps them alive, and with them what `.data` was set to.
-        ctx.save_for_backward(*(t for r, t in zip(earlier, linked) if node.is_read_by_backward(r)))
-        ctx.node, ctx.ref, ctx.earlier, ctx.made_plain = node, ref, earlier, True
-        ctx.set_materialize_grads(False)
-        ctx.passes_none_on = True
-        if isinstance(output, ShardedTensor):  # no op may read lazy logits
-            return ShardedTensor(output._local, output._spec, output._memory)
-        return output.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        return None, None, None, grad, *ctx.node.inner_gradients(ctx.ref, grad, ctx.earlier)

@@ -26,7 +26,6 @@ from meshwright.runtime.overwrites import repeat_writes_before_backward
 from meshwright.runtime.readers import Meeting, name_of_entry, serve_first_reader
 from meshwright.runtime.request import StepRequest
 from meshwright.runtime.sites import Level, RunSite
-from meshwright.runtime.upstream import check_upstream
 from meshwright.tensor import order
 from meshwright.tensor.nested import replacing_tensors
 from meshwright.trace.draws import drawing_from
@@ -38,6 +37,7 @@ from meshwright.trace.run import FinishedEagerly, OpenRun, Run
 
 _MISSES_TO_GIVE_UP = 8
 _NO_PROGRAM = -1
+_HOOKED = "a parameter has a hook on its gradient."
 _log = logging.getLogger("meshwright")
 
 
@@ -167,11 +167,13 @@ class OpenSegment:
     def _agreed_call(self, run: Run, obstacle: str | None) -> StepCall | None:
         """The call that all ranks run, or None if they all replay the log eagerly."""
         site, is_worthwhile = self._site, self._is_worthwhile(run)
+        if obstacle is None and _reaches_hooked_leaf(run):
+            obstacle = _HOOKED
         for exact in (False, True):
             call, family = None, _NO_PROGRAM
             if obstacle is None and is_worthwhile:
                 try:
-                    call = self._own_call(run, exact)
+                    call = site.steps.segment_call(self._request, run, exact)
                     family = call.identity(
                         site.steps.outside.marks(call, self._request.task, exact)
                     )
@@ -189,12 +191,6 @@ class OpenSegment:
         has_microbatches = self.state.plan.microbatches > 1  # eagerly, they might not fit
         if site.steps.misses_in_a_row >= _MISSES_TO_GIVE_UP and not has_microbatches:
             site.set_back(Level.EAGER, run)
-        return call
-
-    def _own_call(self, run: Run, exact: bool) -> StepCall:
-        call = self._site.steps.segment_call(self._request, run, exact)
-        assert call.recording.segment is not None
-        check_upstream(call.recording.segment, run.inputs)
         return call
 
     def _is_worthwhile(self, run: Run) -> bool:
@@ -267,6 +263,16 @@ class OpenSegment:
             "a tensor that has changed since"
         )
         self._site.set_back(Level.EAGER, run)
+
+
+def _reaches_hooked_leaf(run: Run) -> bool:
+    """A backward program gives all gradients at once, so hooks would run in another order."""
+    leaves = (tensor for tensor in run.inputs.values() if tensor.requires_grad and tensor.is_leaf)
+    hooks = (hook for leaf in leaves for kind in _torch.gradient_hooks(leaf) for hook in kind)
+    homes = (getattr(hook, "__module__", None) or "" for hook in hooks)
+    if all(home.startswith("meshwright.") for home in homes):
+        return False
+    return any(meta.requires_grad for entry in run.entries if entry.is_call for meta in entry.metas)
 
 
 def _place_of(run: Run) -> int:

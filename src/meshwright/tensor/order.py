@@ -156,6 +156,7 @@ def align_backward(roots: list[AutogradNode]) -> None:
     while waiting:
         if (node := waiting.pop()) not in children:
             children[node] = [child for child, _ in node.next_functions if child is not None]
+            children[node] += getattr(node, "runs_before", ())  # an order that no edge shows
             waiting += children[node]
     leaves = {node: tag_of(node.variable) for node in children if hasattr(node, "variable")}
     bits = {tag: 1 << index for index, tag in enumerate(sorted(set(leaves.values())))}

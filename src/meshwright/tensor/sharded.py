@@ -313,7 +313,7 @@ class _Relayout(torch.autograd.Function):
     def forward(ctx: Any, tensor: Tensor, target: Layout) -> Tensor:
         is_sharded = isinstance(tensor, ShardedTensor)
         ctx.source = layout_of(tensor).reduced() if is_sharded else None
-        ctx.target, ctx.passes_none_on = target, True
+        ctx.target = target
         ctx.set_materialize_grads(False)
         return copy_of(tensor, target, is_activation=True)
 

@@ -126,6 +126,9 @@ class Capture:
         if segment is not None:  # the skipped blocks' inputs get gradients as their likes do
             sources = with_counterparts(graph, (keys[ref] for ref in segment.sources))
             segment.sources = {ref: key for ref, key in keys.items() if key in sources}
+            for links in segment.links.values() if graph.repeats else ():
+                linked = with_counterparts(graph, (keys[ref] for ref in links if ref in keys))
+                links += [ref for ref, key in keys.items() if key in linked and ref not in links]
             needed = with_counterparts(graph, (keys[ref] for ref in segment.needed))
             segment.needed = {ref for ref, key in keys.items() if key in needed}
             read = with_counterparts(

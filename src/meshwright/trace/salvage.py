@@ -26,6 +26,7 @@ from meshwright.tensor.sharded import ShardedTensor
 from meshwright.trace.calls import ADDS_TO_GRADIENTS, set_grad
 from meshwright.trace.draws import Draws
 from meshwright.trace.encoding import Number, Ref
+from meshwright.trace.infer import SETS_REQUIRES_GRAD
 from meshwright.trace.inputs import Inputs, is_parameter
 from meshwright.trace.log import Entry, Event, memory_roots, written_by
 from meshwright.trace.pending import fill
@@ -67,6 +68,7 @@ class Leftovers:
         lasting = self._lasting_entries()
         if lasting is None or self._has_made_gradients():
             raise MeshwrightError(_LOST) from error
+        self._set_flags()
         is_local = not any(entry.outcome.draws or self._needs_all_ranks(entry) for entry in lasting)
         if is_local:
             self._write(is_refused=False)
@@ -99,6 +101,13 @@ class Leftovers:
                 continue
             if (values := self._values_of(ref)) is not None:  # else any use says why it has none
                 fill(tensor, values)
+
+    def _set_flags(self) -> None:
+        """Freeze and unfreeze the real tensors, except for the batch's, as the Python has."""
+        for entry in self.entries:
+            for ref, meta in entry.changed if entry.key[0] in SETS_REQUIRES_GRAD else ():
+                if ref in self.inputs and id(self.inputs[ref]) not in self.inputs.moved:
+                    self.inputs[ref].requires_grad_(meta.requires_grad)
 
     def _written(self) -> set[Ref]:
         roots = memory_roots(self.entries)

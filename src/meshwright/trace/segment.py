@@ -9,17 +9,18 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from torch import Tensor
 
 from meshwright import _torch
-from meshwright._torch import AutogradNode
 from meshwright.errors import CaptureError
 from meshwright.ir.graph import Graph, InputKey, Node, Role, Sink, Source, Value
 from meshwright.trace.ambient import Ambient
 from meshwright.trace.encoding import Ref
 from meshwright.trace.heads import Head, head_of
 from meshwright.trace.kept import OutputKey, reshaped_in_place
+from meshwright.trace.links import autograd_nodes, find_links
 from meshwright.trace.log import (
     Entry,
     Event,
@@ -47,8 +48,8 @@ class SegmentPlan:
     """The held tensors that require grad, and from which the segment has computed others."""
     sources: dict[Ref, InputKey] = field(default_factory=dict)
     """The inputs that some output's gradient reaches."""
-    always_reached: set[Ref] = field(default_factory=set)
-    """Those of them, other than parameters, that every output's gradient reaches."""
+    links: dict[Ref, list[Ref]] = field(default_factory=dict)
+    """For each output that requires grad, the nearest sources and inner tensors before it."""
     saved: set[Ref] = field(default_factory=set)
     """The inputs of calls that autograd has seen, which backward may read."""
     needed: set[Ref] = field(default_factory=set)
@@ -63,6 +64,16 @@ class SegmentPlan:
     """Logits, for which the program returns the head's input."""
     recomputed: frozenset[str] = frozenset()
     """The modules that ran under a checkpoint."""
+
+    @cached_property
+    def source_groups(self) -> dict[tuple[Ref, ...], list[Ref]]:
+        """The sources, by the outputs that link to them."""
+        linked = {output: set(links) for output, links in self.links.items()}
+        groups: dict[tuple[Ref, ...], list[Ref]] = {}
+        for ref in self.sources:
+            if outputs := tuple(output for output in linked if ref in linked[output]):
+                groups.setdefault(outputs, []).append(ref)
+        return groups
 
 
 def plan_segment(
@@ -84,8 +95,9 @@ def plan_segment(
     _add_outputs(plan, replay, forward, held, buffers)
     _add_gradients(plan, replay, inputs)
     plan.differentiable = [r for r in plan.order if r in plan.outputs and tensors[r].requires_grad]
-    plan.always_reached = _always_reached(plan, replay)
     plan.inner = {ref for ref in held if ref in used and tensors[ref].requires_grad}
+    targets = [*plan.sources, *(ref for ref in plan.order if ref in plan.inner)]
+    plan.links = find_links(tensors, plan.order, plan.differentiable, targets)
     plan.saved = {e.refs[0] for e in forward if e.key[0] is Event.INPUT and e.refs[0] in used}
     if (differentiated := expectation.differentiated) is None:
         scalars = [ref for ref in plan.differentiable if not tensors[ref].ndim]
@@ -240,33 +252,10 @@ def _base(value: Value) -> Value:
 def _frees_all(differentiated: Sequence[Tensor], outputs: Sequence[Tensor]) -> bool:
     """Whether a backward pass from `differentiated` frees something that each output needs."""
     spent = {node for node in autograd_nodes(differentiated) if _torch.saves_tensors(type(node))}
-    return _all_lead_to(outputs, spent)
-
-
-def _always_reached(plan: SegmentPlan, replay: Replay) -> set[Ref]:
-    outputs = [replay.tensors[ref] for ref in plan.differentiable]
-    nodes = {id(n.variable): n for n in autograd_nodes(outputs) if hasattr(n, "variable")}
-    others = [ref for ref, key in plan.sources.items() if key[0] is not Source.PARAMETER]
-    leaves = {ref: nodes.get(id(replay.tensors[ref])) for ref in others}
-    return {ref for ref, leaf in leaves.items() if leaf and _all_lead_to(outputs, {leaf})}
-
-
-def _all_lead_to(outputs: Sequence[Tensor], nodes: Collection[AutogradNode]) -> bool:
-    """Whether a backward pass from each of the outputs comes to one of the nodes."""
-    leading = set(nodes)
     for node in sorted(autograd_nodes(outputs), key=_torch.autograd_number):
-        if any(child in leading for child, _ in node.next_functions):
-            leading.add(node)
-    return all(output.grad_fn in leading for output in outputs)
-
-
-def autograd_nodes(outputs: Iterable[Tensor]) -> set[AutogradNode]:
-    found, waiting = set[AutogradNode](), [output.grad_fn for output in outputs]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in found:
-            found.add(node)
-            waiting += [child for child, _ in node.next_functions]
-    return found
+        if any(child in spent for child, _ in node.next_functions):
+            spent.add(node)
+    return all(output.grad_fn in spent for output in outputs)
 
 
 def gradient_key(ref: Ref, key: InputKey) -> OutputKey:

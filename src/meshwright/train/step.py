@@ -155,13 +155,14 @@ class TrainStep:
 
     def evaluate(self, batch: Batch) -> Tensor:
         """The loss on a global batch, in eval mode."""
-        with evaluating(self._model), self._mode(Task.EVALUATE, self._loss, batch) as mode:
+        with evaluating(self._model), self._running():
+            mode = self._mode(Task.EVALUATE, self._loss, batch)
             return self._keep_metrics(*mode.evaluate())
 
     def predict(self, batch: Batch) -> Any:
         """The model's outputs, in eval mode. Scalars are plain; other tensors stay sharded."""
-        with evaluating(self._model), self._mode(Task.PREDICT, call_on_inputs, batch) as mode:
-            return mode.predict()
+        with evaluating(self._model), self._running():
+            return self._mode(Task.PREDICT, call_on_inputs, batch).predict()
 
     def _has_pending_gradients(self) -> bool:
         """Whether `backward` has left gradients that wait for an update."""
@@ -169,14 +170,16 @@ class TrainStep:
 
     def _train(self, batch: Batch, trace: StepTrace | None = None) -> Tensor:
         """Replace each `.grad` with this batch's gradient, and return the loss."""
-        with self._mode(Task.TRAIN, self._loss, batch, trace=trace) as mode:
+        with self._running():
+            mode = self._mode(Task.TRAIN, self._loss, batch, trace=trace)
             return self._keep_metrics(*mode.train())
 
     def _accumulate(self, batch: Batch, weight: float, adding: Adding) -> Tensor:
         """Add this batch's gradient to each `.grad`, and return the loss."""
         scale = self._state.loss_scale
         self._update.seed.fill_(weight).mul_(scale.scale if scale else 1)
-        with self._mode(Task.BACKWARD, self._loss, batch, {"the weight": repr(weight)}) as mode:
+        with self._running():
+            mode = self._mode(Task.BACKWARD, self._loss, batch, {"the weight": repr(weight)})
             return self._keep_metrics(*mode.accumulate(adding))
 
     def _keep_metrics(self, loss: Tensor, metrics: Metrics) -> Tensor:
@@ -184,6 +187,14 @@ class TrainStep:
         return loss
 
     @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        model, state = self._model, self._state
+        order.set_check(None)  # left by a forward pass that got no backward
+        adopt(model, self._update.optimizer, state, static=self._static is not None)
+        offload_model(model, state.plan)
+        with setting(in_train_step, True), random_mode(state.plan):
+            yield
+
     def _mode(
         self,
         task: Task,
@@ -191,8 +202,8 @@ class TrainStep:
         batch: Batch,
         arguments: Mapping[str, str] | None = None,
         trace: StepTrace | None = None,
-    ) -> Iterator[StepMode]:
-        """Yield the mode that runs this batch, once the ranks are known to make the same call.
+    ) -> StepMode:
+        """The mode that runs this batch, once the ranks are known to make the same call.
 
         `arguments` describes the call's other arguments, which the ranks compare too.
         """
@@ -201,11 +212,7 @@ class TrainStep:
         if task.trains:
             facts |= update.settings()
             warn_if_idle(batch, state)
-        order.set_check(None)  # left by a forward pass that got no backward
-        adopt(model, update.optimizer, state, static=self._static is not None)
-        offload_model(model, state.plan)
-        with setting(in_train_step, True), random_mode(state.plan):
-            yield self._choose_mode(task, function, batch, facts, trace)
+        return self._choose_mode(task, function, batch, facts, trace)
 
     def _choose_mode(
         self,

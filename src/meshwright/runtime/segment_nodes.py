@@ -1,0 +1,81 @@
+"""The autograd nodes of a segment: one for each output, and *gates* in front of what those link to.
+
+A gate returns an empty token, which the linked outputs take. So autograd comes to a gate only if
+one of them has a gradient, and after all of them. No gradient flows along a token's edge: the
+outputs hand theirs to the call, and the gates ask the call for their own.
+
+    hidden = Output(SourceGate(body's weights))
+    logits = Output(InnerGate(hidden), SourceGate(head's weights))
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from meshwright.trace.encoding import Ref
+
+
+class Backward(Protocol):
+    def arrive(self, ref: Ref, grad: Tensor | None) -> None:
+        """An output has got its gradient."""
+
+    def source_gradients(self, refs: Sequence[Ref]) -> list[Tensor | None]: ...
+
+    def inner_gradient(self, ref: Ref) -> Tensor | None: ...
+
+    def is_read_by_backward(self, ref: Ref) -> bool: ...
+
+
+def _set_up(ctx: Any, call: Backward) -> None:
+    ctx.call, ctx.made_plain = call, True
+    ctx.set_materialize_grads(False)
+
+
+class Output(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, call: Backward, ref: Ref, gates: list[Any], values: list[Tensor], *tokens: Tensor
+    ) -> Tensor:
+        """`gates` are all source gates. `values` hides the one tensor from autograd."""
+        _set_up(ctx, call)
+        ctx.ref, ctx.runs_before = ref, gates
+        return values[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[None, ...]:  # type: ignore[override]
+        ctx.call.arrive(ctx.ref, grad)
+        return (None,) * len(ctx.needs_input_grad)
+
+
+class SourceGate(torch.autograd.Function):
+    """For inputs that the same outputs link to. It is older than every output, so it runs later."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, call: Backward, refs: list[Ref], device: torch.device, *sources: Tensor
+    ) -> Tensor:
+        _set_up(ctx, call)
+        ctx.refs = refs
+        return torch.empty(0, device=device)
+
+    @staticmethod
+    def backward(ctx: Any, _: None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return None, None, None, *ctx.call.source_gradients(ctx.refs)
+
+
+class InnerGate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Backward, ref: Ref, device: torch.device, inner: Tensor) -> Tensor:
+        _set_up(ctx, call)
+        ctx.ref = ref
+        if call.is_read_by_backward(ref):
+            ctx.save_for_backward(inner)  # as its users would: it holds what `.data` was set to
+        return torch.empty(0, device=device)
+
+    @staticmethod
+    def backward(ctx: Any, _: None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return None, None, None, ctx.call.inner_gradient(ctx.ref)
