@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import meshwright as mw
 from meshwright.trace.encoding import ref_at
 from meshwright.trace.links import find_links
-from oracle import TOLERANCE, Setting, check_script, whole
+from oracle import TOLERANCE, Setting, check_script, sgd, whole
 
 BATCHES = list(torch.randn(5, 5, 4, generator=torch.Generator().manual_seed(0)))
 ALONE = Setting({"dp": 1}, mode="static")
@@ -93,6 +93,73 @@ def test_hooks_on_weights_run_in_pytorchs_order():
 
 def test_on_two_ranks():
     check_script(history, {"dp": 2}, mw.Plan(zero=3), "static", (reversing,))
+
+
+class Chain(nn.Module):
+    """Returns its output, the hidden state before it, and a result that depends on neither."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.second, self.aside = (nn.Linear(4, 4) for _ in range(3))
+
+    def forward(self, x):
+        aside, hidden = self.aside(x).sin(), self.first(x).tanh()
+        return self.second(hidden).tanh(), hidden, aside
+
+
+def chain_history(setting, finish):
+    model = Chain()
+
+    def loss_fn(model, x):
+        model.first.bias.sum().item()
+        return finish(model, *model(x))
+
+    train = setting.prepare(model, sgd(model), None, loss_fn)
+    return [train(batch) for batch in BATCHES], whole(dict(model.state_dict()))
+
+
+def nests_a_pass(model, output, hidden, aside):
+    def hook(grad):
+        handle.remove()
+        return grad * torch.autograd.grad(aside, model.aside.bias, grad, retain_graph=True)[0]
+
+    handle = aside.register_hook(hook)
+    return aside.square().mean() + output.square().mean()
+
+
+def hooks_a_node(model, output, hidden, aside):
+    hidden.grad_fn.register_prehook(lambda grads: (grads[0] / 10,))
+    return output.square().mean()
+
+
+def penalizes_a_slope(model, output, hidden, aside):
+    (slope,) = torch.autograd.grad(output.square().sum(), hidden, create_graph=True)
+    return slope.square().mean()
+
+
+def hooks_a_second_order(model, output, hidden, aside):
+    hidden.register_hook(lambda grad: grad / 2)
+    return penalizes_a_slope(model, output, hidden, aside)
+
+
+def clamps_in_place(model, output, hidden, aside):
+    aside.register_hook(lambda grad: grad.clamp_(-0.01, 0.01))
+    return (aside + output).square().mean()
+
+
+@pytest.mark.parametrize("finish", [nests_a_pass, hooks_a_node, penalizes_a_slope])
+def test_backward_passes_and_hooks_between_the_outputs(finish):
+    actual = chain_history(ALONE, finish)
+    torch.testing.assert_close(actual, chain_history(Setting(), finish), **TOLERANCE)
+
+
+@pytest.mark.parametrize("finish", [hooks_a_second_order, clamps_in_place])
+def test_what_would_differ_is_refused_and_runs_eagerly(finish):
+    with pytest.raises(mw.MeshwrightError, match="static=False"):
+        chain_history(ALONE, finish)
+    actual = chain_history(Setting({"dp": 1}, mode="eager"), finish)
+    torch.testing.assert_close(actual, chain_history(Setting(), finish), **TOLERANCE)
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -163,9 +163,10 @@ def test_a_write_to_a_gradient_outlasts_an_exception():
 def test_an_exception_keeps_its_type_and_what_was_frozen_before_it():
     def freezes_and_fails(model, x):
         model[2].bias.requires_grad_(False)
+        model[0].weight.detach_()
         return next(iter([]))
 
     model, optimizer = mw.parallelize(*built(), mw.Mesh(dp=1, device="cpu"))
     with pytest.raises(StopIteration):
         mw.TrainStep(model, optimizer, freezes_and_fails)(BATCHES[0])
-    assert [weight.requires_grad for weight in model[2].parameters()] == [True, False]
+    assert [weight.requires_grad for weight in model.parameters()] == [False, True, True, False]

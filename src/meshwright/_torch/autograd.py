@@ -240,7 +240,12 @@ def has_accumulator_hooks(tensor: torch.Tensor) -> bool:
     with untraced(), torch.inference_mode(False), torch.enable_grad():
         if not (tensor.is_leaf and tensor.requires_grad and is_referred_to(tensor)):
             return False
-        node, counts = torch.autograd.graph.get_gradient_edge(tensor).node, []
+        node = torch.autograd.graph.get_gradient_edge(tensor).node
+    return has_node_hooks(node)
+
+
+def has_node_hooks(node: AutogradNode) -> bool:
+    counts = []
     for register in (node.register_prehook, node.register_hook):
         with register(lambda *_: None) as handle:
             counts.append(len(handle.hooks_dict_ref() or ()))

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from meshwright import _torch
+from meshwright._torch import AutogradNode
 from meshwright.errors import InexactError
 from meshwright.ir.graph import InputKey, Sink, Source
 from meshwright.plan.parallelized import Parallel, random_mode
@@ -27,7 +28,7 @@ from meshwright.runtime.call import StepCall
 from meshwright.runtime.lazy_logits import LazyLogits, blank_logits
 from meshwright.runtime.overwrites import Overwrite, SavedTensor
 from meshwright.runtime.program import write_buffers
-from meshwright.runtime.segment_nodes import InnerGate, Output, SourceGate
+from meshwright.runtime.segment_nodes import Guard, InnerGate, Output, SourceGate
 from meshwright.tensor import order
 from meshwright.tensor.marks import WriteMark
 from meshwright.tensor.sharded import ShardedTensor, copy_of, layout_of, plain, relayout
@@ -55,6 +56,14 @@ _CHANGED_DATA = (
 _TOO_LATE = (
     "an output of a module's call has got its gradient after the call's backward program has run, "
     "as it may from another device or thread: use static=False"
+)
+_CHANGED_GRADIENT = (
+    "a hook has changed in place a gradient that an output of a module's call shares: have it "
+    "return a new tensor, or use static=False"
+)
+_SECOND_ORDER = (
+    "after a graph break, a gradient of a gradient does not pass through the outputs of a module's "
+    "call, so it cannot be hooked or asked for there: use static=False"
 )
 _FREED = (
     "Trying to backward through the graph a second time: what a module's call saved for backward "
@@ -167,9 +176,10 @@ def _with_views(
 class _BackwardPass:
     """One backward pass through a call's nodes."""
 
-    number: int
     arrived: Gradients = field(default_factory=dict)
     """The gradients that the outputs have got from outside the segment."""
+    versions: dict[Ref, int] = field(default_factory=dict)
+    """Of those gradients. PyTorch would have used each at once, before a later hook changes it."""
     watched: set[Ref] = field(default_factory=set)
     """Inner tensors whose whole gradient is wanted, and so goes through the real ones."""
     overwritten: dict[Ref, Overwrite] = field(default_factory=dict)
@@ -177,6 +187,10 @@ class _BackwardPass:
     replayed: dict[Ref, Tensor] = field(default_factory=dict)
     found: dict[Ref, Tensor | None] | None = None
     """Once they are computed, the sources' gradients that no gate has taken yet."""
+
+    def check_arrived(self) -> None:
+        if any(_torch.write_count(self.arrived[ref]) != n for ref, n in self.versions.items()):
+            raise InexactError(_CHANGED_GRADIENT)
 
 
 class _JoinedCall:
@@ -193,9 +207,11 @@ class _JoinedCall:
         self._marks = {ref: WriteMark.of(tensor) for ref, tensor in inputs.items()}
         self._generators = current_states(call.python.draws.first_states)
         self._saved: list[Tensor] | None = None
-        self._inner: dict[Ref, tuple[weakref.ref[Tensor], Mapping[int, Any]]] = {}
+        self._outputs: dict[Ref, tuple[weakref.ref[Tensor], Mapping[int, Any]]] = {}
+        """Those that later ops or backward have read, each with the hooks on its gradient."""
         self._read_by_backward: dict[Ref, SavedTensor] = {}
-        self._pass = _BackwardPass(-1)
+        self._passes: dict[int, _BackwardPass] = {}
+        """By their numbers. A hook may run one inside another."""
         self._is_freed = False
 
     def forward(self, call: StepCall) -> dict[OutputKey, Tensor]:
@@ -207,8 +223,9 @@ class _JoinedCall:
         return outputs
 
     def watch(self, tensors: Mapping[Ref, Tensor]) -> None:
-        for ref in self._plan.inner:
-            self._inner[ref] = weakref.ref(tensors[ref]), _torch.hook_registry(tensors[ref])
+        plan = self._plan
+        for ref in plan.inner | plan.read_by_backward.intersection(plan.differentiable):
+            self._outputs[ref] = weakref.ref(tensors[ref]), _torch.hook_registry(tensors[ref])
         run = self._call.python
         changed = changed_inputs(run) if run.inputs.written else set()
         for ref in self._to_watch:
@@ -219,19 +236,17 @@ class _JoinedCall:
         return ref in self._to_watch
 
     def _is_watched(self, ref: Ref) -> bool:
-        if ref not in self._inner:
-            return False
-        tensor, hooks = self._inner[ref][0](), self._inner[ref][1]
+        tensor, hooks = self._outputs[ref][0](), self._outputs[ref][1]
         is_asked = tensor is not None and (tensor.retains_grad or _torch.is_backward_input(tensor))
         return is_asked or bool(hooks)
 
     def _current_pass(self) -> _BackwardPass:
-        if self._pass.number != _torch.running_backward_id():
+        if (number := _torch.running_backward_id()) not in self._passes:
             read = {} if self._is_freed else self._read_by_backward
             overwritten = {ref: change for ref, each in read.items() if (change := each.change())}
-            self._pass = _BackwardPass(_torch.running_backward_id(), overwritten=overwritten)
-            _torch.after_backward(partial(setattr, self, "_pass", _BackwardPass(-1)))
-        return self._pass
+            self._passes[number] = _BackwardPass(overwritten=overwritten)
+            _torch.after_backward(partial(self._passes.__delitem__, number))
+        return self._passes[number]
 
     def arrive(self, ref: Ref, grad: Tensor | None) -> None:
         current = self._current_pass()
@@ -241,27 +256,29 @@ class _JoinedCall:
             raise InexactError(_TOO_LATE)
         if self._is_freed:
             raise RuntimeError(_FREED)
-        current.arrived[ref] = grad
+        current.arrived[ref], current.versions[ref] = grad, _torch.write_count(grad)
 
-    def inner_gradient(self, ref: Ref) -> Tensor | None:
-        """What the later outputs give to an inner tensor, if that is watched."""
+    def inner_gradient(self, ref: Ref, node: AutogradNode) -> Tensor | None:
+        """What the later outputs give to an inner tensor, if it or its `node` is watched."""
         current = self._current_pass()
-        if not self._is_watched(ref):
+        if not (self._is_watched(ref) or _torch.has_node_hooks(node)):
             return None
         if current.found is not None:
             raise InexactError(_TOO_LATE)
         if not current.arrived:
             return None
+        current.check_arrived()
         current.watched.add(ref)
         _, found = self._eager_gradients(current, [ref], [])
-        return self._like(found.get(ref), self._inner[ref][0]())
+        grad = self._like(found.get(ref), self._outputs[ref][0]())
+        return self._guarded({ref: grad}, current)[ref]
 
     def source_gradients(self, refs: Sequence[Ref]) -> list[Tensor | None]:
         """The first gate to ask has the gradients of all sources computed."""
         current = self._current_pass()
         if (found := current.found) is None:
             found = self._backward(current)
-            self._pass = _BackwardPass(current.number, found=found)
+            self._passes[_torch.running_backward_id()] = _BackwardPass(found=found)
         return [found.pop(ref, None) for ref in refs]
 
     def _backward(self, current: _BackwardPass) -> dict[Ref, Tensor | None]:
@@ -269,6 +286,7 @@ class _JoinedCall:
         differentiated = tuple(ref for ref in plan.differentiable if ref in current.arrived)
         if not differentiated:
             return {}
+        current.check_arrived()
         inputs = self._call.python.inputs
         is_eager = current.watched or current.overwritten or torch.is_grad_enabled()
         if is_eager or (call := self._owner.call_for(self._call, differentiated)) is None:
@@ -278,7 +296,26 @@ class _JoinedCall:
             frees_graph = _torch.is_plain_backward() and not _torch.backward_keeps_graph()
             if frees_graph and _plan(call).is_last_backward:
                 self._free()
-        return {ref: self._like(found.get(ref), inputs[ref]) for ref in plan.sources}
+        grads = {ref: self._like(found.get(ref), inputs[ref]) for ref in plan.sources}
+        return self._guarded(grads, current)
+
+    def _guarded(
+        self, grads: dict[Ref, Tensor | None], current: _BackwardPass
+    ) -> dict[Ref, Tensor | None]:
+        """Under `create_graph` they follow from a replay's tensors, not from the real outputs."""
+        given = {ref: g for ref, g in grads.items() if g is not None and g.requires_grad}
+        if not given:
+            return grads
+        bypassed = self._plan.linked_from(current.arrived) & self._outputs.keys()
+        refs = [ref for ref in self._plan.order if ref in bypassed]
+        alive = [tensor for ref in refs if (tensor := self._outputs[ref][0]()) is not None]
+        check = partial(self._check_unwatched, refs)
+        guarded = Guard.apply(check, len(given), *given.values(), *alive)
+        return grads | dict(zip(given, guarded, strict=True))
+
+    def _check_unwatched(self, refs: Sequence[Ref]) -> None:
+        if any(map(self._is_watched, refs)):
+            raise InexactError(_SECOND_ORDER)
 
     def _free(self) -> None:
         """A loop may keep each step's loss, as in `total += loss`, and with it this node."""

@@ -10,12 +10,13 @@ outputs hand theirs to the call, and the gates ask the call for their own.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from meshwright._torch import AutogradNode
 from meshwright.trace.encoding import Ref
 
 
@@ -25,7 +26,7 @@ class Backward(Protocol):
 
     def source_gradients(self, refs: Sequence[Ref]) -> list[Tensor | None]: ...
 
-    def inner_gradient(self, ref: Ref) -> Tensor | None: ...
+    def inner_gradient(self, ref: Ref, node: AutogradNode) -> Tensor | None: ...
 
     def is_read_by_backward(self, ref: Ref) -> bool: ...
 
@@ -78,4 +79,21 @@ class InnerGate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        return None, None, None, ctx.call.inner_gradient(ctx.ref)
+        return None, None, None, ctx.call.inner_gradient(ctx.ref, ctx.next_functions[0][0])
+
+
+class Guard(torch.autograd.Function):
+    """Returns its first `count` tensors. A backward pass towards any tensor calls `check`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, check: Callable[[], None], count: int, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.check, ctx.others, ctx.made_plain = check, len(tensors) - count, True
+        ctx.set_materialize_grads(False)
+        return tuple(tensor.detach() for tensor in tensors[:count])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        ctx.check()
+        return None, None, *grads, *(None,) * ctx.others

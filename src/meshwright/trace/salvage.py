@@ -105,9 +105,11 @@ class Leftovers:
     def _set_flags(self) -> None:
         """Freeze and unfreeze the real tensors, except for the batch's, as the Python has."""
         for entry in self.entries:
-            for ref, meta in entry.changed if entry.key[0] in SETS_REQUIRES_GRAD else ():
-                if ref in self.inputs and id(self.inputs[ref]) not in self.inputs.moved:
-                    self.inputs[ref].requires_grad_(meta.requires_grad)
+            for ref, meta in entry.changed:
+                is_flag = entry.key[0] in SETS_REQUIRES_GRAD or not meta.requires_grad
+                tensor = self.inputs.get(ref) if is_flag else None
+                if tensor is not None and tensor.is_leaf and id(tensor) not in self.inputs.moved:
+                    tensor.requires_grad_(meta.requires_grad)
 
     def _written(self) -> set[Ref]:
         roots = memory_roots(self.entries)

@@ -65,6 +65,14 @@ class SegmentPlan:
     recomputed: frozenset[str] = frozenset()
     """The modules that ran under a checkpoint."""
 
+    def linked_from(self, outputs: Iterable[Ref]) -> set[Ref]:
+        """The outputs, and all that their links lead to."""
+        found = set(outputs)
+        for ref in reversed(self.order):
+            if ref in found:
+                found.update(self.links.get(ref, ()))
+        return found
+
     @cached_property
     def source_groups(self) -> dict[tuple[Ref, ...], list[Ref]]:
         """The sources, by the outputs that link to them."""
