@@ -244,9 +244,14 @@ def has_accumulator_hooks(tensor: torch.Tensor) -> bool:
     return has_node_hooks(node)
 
 
+class OwnHook(functools.partial[None]):
+    """A hook of ours on an autograd node. It changes no gradient, and needs no whole one."""
+
+
 def has_node_hooks(node: AutogradNode) -> bool:
-    counts = []
+    """Whether it has any but `OwnHook`s. Only a hook's handle leads to the others."""
+    hooks: list[object] = []
     for register in (node.register_prehook, node.register_hook):
-        with register(lambda *_: None) as handle:
-            counts.append(len(handle.hooks_dict_ref() or ()))
-    return max(counts) > 1
+        with register(OwnHook(lambda *_: None)) as handle:
+            hooks += (handle.hooks_dict_ref() or {}).values()
+    return not all(isinstance(hook, OwnHook) for hook in hooks)

@@ -99,10 +99,10 @@ class Lockstep:
             raise InexactError(f"the model or the loss calls {OWN_COLLECTIVE}")
         nodes = list(dict.fromkeys(t.grad_fn for t in tensors_of(outputs) if t.grad_fn is not None))
         for node in nodes:
-            node.register_prehook(partial(self._on_gradient, is_checked, before))
+            node.register_prehook(_torch.OwnHook(self._on_gradient, is_checked, before))
         sharded = {t.grad_fn for t in tensors_of(outputs) if isinstance(t, ShardedTensor)}
         for node in filter(None, sharded):
-            node.register_prehook(self._note_plain_gradients)
+            node.register_prehook(_torch.OwnHook(self._note_plain_gradients))
         if is_checked:
             self.trail = 0
             if not nodes and not self._roots:

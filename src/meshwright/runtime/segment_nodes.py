@@ -20,7 +20,7 @@ from meshwright._torch import AutogradNode
 from meshwright.trace.encoding import Ref
 
 
-class Backward(Protocol):
+class GradientExchange(Protocol):
     def arrive(self, ref: Ref, grad: Tensor | None) -> None:
         """An output has got its gradient."""
 
@@ -31,7 +31,7 @@ class Backward(Protocol):
     def is_read_by_backward(self, ref: Ref) -> bool: ...
 
 
-def _set_up(ctx: Any, call: Backward) -> None:
+def _set_up(ctx: Any, call: GradientExchange) -> None:
     ctx.call, ctx.made_plain = call, True
     ctx.set_materialize_grads(False)
 
@@ -39,7 +39,12 @@ def _set_up(ctx: Any, call: Backward) -> None:
 class Output(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, call: Backward, ref: Ref, gates: list[Any], values: list[Tensor], *tokens: Tensor
+        ctx: Any,
+        call: GradientExchange,
+        ref: Ref,
+        gates: list[Any],
+        values: list[Tensor],
+        *tokens: Tensor,
     ) -> Tensor:
         """`gates` are all source gates. `values` hides the one tensor from autograd."""
         _set_up(ctx, call)
@@ -57,7 +62,7 @@ class SourceGate(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, call: Backward, refs: list[Ref], device: torch.device, *sources: Tensor
+        ctx: Any, call: GradientExchange, refs: list[Ref], device: torch.device, *sources: Tensor
     ) -> Tensor:
         _set_up(ctx, call)
         ctx.refs = refs
@@ -70,7 +75,9 @@ class SourceGate(torch.autograd.Function):
 
 class InnerGate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Backward, ref: Ref, device: torch.device, inner: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, call: GradientExchange, ref: Ref, device: torch.device, inner: Tensor
+    ) -> Tensor:
         _set_up(ctx, call)
         ctx.ref = ref
         if call.is_read_by_backward(ref):
