@@ -33,7 +33,7 @@ from meshwright.tensor import order
 from meshwright.tensor.marks import WriteMark
 from meshwright.tensor.sharded import ShardedTensor, copy_of, layout_of, plain, relayout
 from meshwright.tensor.spec import Spec
-from meshwright.trace.draws import current_states, drawing_from
+from meshwright.trace.draw_tree import current_states, drawing_from
 from meshwright.trace.eager import changed_inputs, fill_kept, replay_forward, stand_ins
 from meshwright.trace.encoding import Ref
 from meshwright.trace.inputs import is_parameter

@@ -28,7 +28,7 @@ from meshwright.runtime.request import StepRequest
 from meshwright.runtime.sites import Level, RunSite
 from meshwright.tensor import order
 from meshwright.tensor.nested import replacing_tensors
-from meshwright.trace.draws import drawing_from
+from meshwright.trace.draw_tree import drawing_from
 from meshwright.trace.eager import Callbacks, can_replay_forward, fill_kept, replay_forward
 from meshwright.trace.encoding import Ref
 from meshwright.trace.inputs import is_parameter
@@ -38,6 +38,7 @@ from meshwright.trace.run import FinishedEagerly, OpenRun, Run
 _MISSES_TO_GIVE_UP = 8
 _NO_PROGRAM = -1
 _HOOKED = "a parameter has a hook on its gradient."
+_SAVED_STATE = "it holds the state that a generator had between two random ops."
 _log = logging.getLogger("meshwright")
 
 
@@ -152,7 +153,10 @@ class OpenSegment:
             except Exception as error:
                 obstacle = _as_obstacle(error)
         callbacks = dict(opened.tracer.callbacks.by_position) if obstacle else None
+        has_checkpoints = bool(opened.tracer.callbacks.entries_since_checkpoints())
         run = opened.cut(self._site.expectations)
+        if run.draws.has_saved_midway and not has_checkpoints:  # the program needs none of theirs
+            obstacle = obstacle or _SAVED_STATE
         self._site.findings.has_made_real_calls = True
         self._site.findings.changes_weights |= opened.tracer.changes_weights
         with _for_real(), run.progress.ending():

@@ -121,7 +121,7 @@ class StaticSteps:
 
     def segment_call(self, request: StepRequest, run: Run, exact: bool) -> StepCall:
         """The call for a run that a graph break has ended. The caller has the ranks compare it."""
-        run.check_default_dtype()
+        run.check_global_state()
         if exact:
             call = StepCall(run, self._own_recording(request, run, in_parts=False))
         else:
@@ -175,7 +175,7 @@ class StaticSteps:
         with explained(RUN_EAGERLY):
             run = self.capturer.run_python(request, in_parts)
             try:
-                run.check_default_dtype()
+                run.check_global_state()
                 call = StepCall(run, self._recording(request, run, in_parts, may_resize))
                 call.check_writes()
             except BaseException as error:

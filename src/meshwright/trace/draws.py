@@ -6,15 +6,17 @@ draw comes next. Python that rewinds it, as activation checkpointing does, then 
 
 from __future__ import annotations
 
-import contextlib
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from meshwright import _torch
 from meshwright.errors import CaptureError, NoBreakError
+from meshwright.trace.draw_tree import DrawTree, States
+from meshwright.trace.log import Entry, Event
 
 _SEEDED_AGAIN = (
     "it sets the state of a generator between two random ops: seed it only before the first, or "
@@ -25,7 +27,6 @@ _STAND_IN = (
     "keep a torch.Generator, and pass it to the ops"
 )
 _MOVED = "after a random op, it moves the generator in another thread or to an older state"
-States = Sequence[tuple[torch.Generator, Tensor]]
 _STAND_IN_STRIDE = 157
 """How far a draw moves its generator meanwhile. Real draws seldom take just so many numbers."""
 
@@ -33,14 +34,23 @@ _STAND_IN_STRIDE = 157
 class Stream:
     """The draws from one generator, or from PyTorch's own ones, which are rewound together."""
 
-    def __init__(self, generators: Sequence[torch.Generator], earlier: Sequence[Tensor]) -> None:
-        """`earlier` are true states of the first generator, to which the Python may go back."""
-        self._generators, self._count = generators, 0
+    def __init__(
+        self,
+        generators: Sequence[torch.Generator],
+        earlier: Sequence[Tensor],
+        twin: torch.Generator | None,
+    ) -> None:
+        """`earlier` are true states of the first generator, to which the Python may go back.
+
+        The logged calls draw from `twin`, if there is one.
+        """
+        self._generators = generators
         self._seed, self._earlier = generators[0].initial_seed(), earlier
         self.stand_ins: dict[bytes, int] = {}
-        """States of the first generator, and the number of draws before each."""
+        """States of the first generator, with their numbers in the tree."""
         self._saved: list[tuple[Tensor, int]] = []
-        self.start = self._states()
+        self.start = self._newest = self._states()
+        self.tree = DrawTree([*zip([twin] if twin else generators, self.start)])
         self._numbers = {_as_bytes(self.start): 0}
         self._final: list[Tensor] | None = None
 
@@ -49,15 +59,17 @@ class Stream:
             return [generator.get_state() for generator in self._generators]
 
     def take(self) -> int:
-        """The number of the draw that comes now."""
-        number, generator = self._numbers.get(_as_bytes(self._states())), self._generators[0]
-        if number is None:
+        """Add the draw that comes now to the tree, and return its number there."""
+        parent, generator = self._numbers.get(_as_bytes(self._states())), self._generators[0]
+        if parent is None:
             raise CaptureError(_SEEDED_AGAIN)
+        number = self.tree.add(parent)
         with _torch.untraced():
+            if parent != number - 1:  # no two draws may leave the same stand-in
+                self.set(self._newest)
             torch.randint(2, (_STAND_IN_STRIDE,), generator=generator, device=generator.device)
-        states = self._states()
-        self._numbers[_as_bytes(states)] = self.stand_ins[_as_bytes(states[:1])] = number + 1
-        self._count = max(self._count, number + 1)
+        self._newest = states = self._states()
+        self._numbers[_as_bytes(states)] = self.stand_ins[_as_bytes(states[:1])] = number
         return number
 
     def note_saved(self, tensors: Sequence[Tensor]) -> None:
@@ -68,16 +80,19 @@ class Stream:
 
     def rewind(self) -> None:
         """When the Python has ended, so that the program draws from where it began."""
-        states = self._states()
+        states, depths = self._states(), self.tree.depths
         number = self._numbers.get(_as_bytes(states))
         is_true = number is not None or self._is_true(states[0])
         self.set(self.start)
+        self.tree.end_in(number or depths.index(max(depths)))
         if not is_true:
             raise CaptureError(_MOVED)
-        if number is None or number == 0:
+        if not number:
             self._final = states
-        elif number != self._count:
-            raise CaptureError("it rewinds a generator to a state between two random ops")
+
+    @property
+    def has_saved_midway(self) -> bool:
+        return any(self.tree.is_midway(number) for _, number in self._saved)
 
     def _is_true(self, state: Tensor) -> bool:
         """False for the first generator's state if it may have come from a stand-in."""
@@ -94,19 +109,17 @@ class Stream:
         Returns the states that only stood in for those after the draws.
         """
         self.set([generator.get_state() for generator in advanced])
-        true_state = self._states()[0]
+        true_state, tree = self._states()[0], self.tree
         with _torch.untraced():
             for saved, number in self._saved:
-                if number == self._count:
+                if number in tree.replayed:
+                    saved.data.copy_(tree.replayed[number][0][1])
+                elif not tree.is_midway(number):
                     saved.data.copy_(true_state)
                 else:  # no one knows the true one, and a generator refuses an empty state
                     saved.data = true_state[:0]
         self.set(self._final or ())
         return self.stand_ins.keys() - {_as_bytes([true_state])}
-
-    @property
-    def first_states(self) -> States:
-        return [*zip(self._generators, self.start)]
 
     def set(self, states: Sequence[Tensor]) -> None:
         for generator, state in zip(self._generators, states):
@@ -121,29 +134,39 @@ class Draws:
         self._default: Stream | None = None
         self._explicit: dict[int, tuple[Stream, torch.Generator]] = {}
         """By the identity of a generator: its stream, and the twin that the program uses."""
+        self._taken: list[tuple[DrawTree, int]] = []
 
     def take(self, twin: torch.Generator | None) -> tuple[int, int]:
-        """The number of the generator, and that of the draw."""
-        for number, (stream, each) in enumerate(self._explicit.values(), start=1):
+        """The number of the generator, and how many draws lead to the state that it is in."""
+        index, stream = self._stream_of(twin)
+        number = stream.take()
+        self._taken.append((stream.tree, number))
+        return index, stream.tree.depths[number] - 1
+
+    def by_call(self, entries: Sequence[Entry]) -> dict[Entry, tuple[DrawTree, int]]:
+        """The random calls among the run's `entries`, each with its tree and its number there."""
+        calls = [call for call, event in pairwise(entries) if event.key[0] is Event.DRAW]
+        return dict(zip(calls, self._taken))
+
+    def _stream_of(self, twin: torch.Generator | None) -> tuple[int, Stream]:
+        for index, (stream, each) in enumerate(self._explicit.values(), start=1):
             if each is twin:
-                return number, stream.take()
+                return index, stream
         if self._default is None:
             generators = [torch.default_generator]
             if self._device.type == "cuda":
                 generators.append(torch.cuda.default_generators[self._device.index or 0])
-            self._default = self._stream(generators, [self._found])
-        return 0, self._default.take()
+            self.check_state(generators[0])
+            self._default = Stream(generators, [self._found], None)
+        return 0, self._default
 
     def twin_of(self, generator: torch.Generator) -> torch.Generator | None:
         known = self._explicit.get(_torch.generator_identity(generator))
         return known and known[1]
 
     def add(self, generator: torch.Generator, twin: torch.Generator) -> None:
-        self._explicit[_torch.generator_identity(generator)] = self._stream([generator], []), twin
-
-    def _stream(self, generators: Sequence[torch.Generator], earlier: Sequence[Tensor]) -> Stream:
-        self.check_state(generators[0])
-        return Stream(generators, earlier)
+        self.check_state(generator)
+        self._explicit[_torch.generator_identity(generator)] = Stream([generator], [], twin), twin
 
     def check_state(self, generator: torch.Generator) -> None:
         """A generator that is about to be drawn from must not have been given a stand-in."""
@@ -159,8 +182,7 @@ class Draws:
     @property
     def first_states(self) -> States:
         """The generators that the logged calls draw from, with their states before the first."""
-        twins = [(twin, stream.start[0]) for stream, twin in self._explicit.values()]
-        return [*twins, *(self._default.first_states if self._default else ())]
+        return [pair for stream in self._streams() for pair in stream.tree.first]
 
     @property
     def explicit_states(self) -> list[Tensor]:
@@ -189,25 +211,16 @@ class Draws:
         self._default, self._explicit = None, {}
 
     @property
+    def ends_midway(self) -> bool:
+        return any(each.tree.is_midway(max(each.tree.trunk, default=0)) for each in self._streams())
+
+    @property
+    def has_saved_midway(self) -> bool:
+        return any(stream.has_saved_midway for stream in self._streams())
+
+    @property
     def has_begun(self) -> bool:
         return bool(self._default or self._explicit)
-
-
-def current_states(states: States) -> States:
-    return [(generator, generator.get_state()) for generator, _ in states]
-
-
-@contextlib.contextmanager
-def drawing_from(states: States) -> Iterator[None]:
-    """Inside, the generators go on from these states. Afterwards they are as they were."""
-    before = current_states(states)
-    for generator, state in states:
-        generator.set_state(state)
-    try:
-        yield
-    finally:
-        for generator, state in before:
-            generator.set_state(state)
 
 
 def _as_bytes(states: Sequence[Tensor]) -> bytes:

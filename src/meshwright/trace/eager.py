@@ -16,7 +16,7 @@ from meshwright import _torch
 from meshwright.capture.recorder import Recorder
 from meshwright.errors import InexactError
 from meshwright.trace.calls import CallKind, kind_of, set_grad
-from meshwright.trace.draws import States, current_states, drawing_from
+from meshwright.trace.draw_tree import drawing_from
 from meshwright.trace.encoding import Ref, refs_in
 from meshwright.trace.log import Entry, Event, Key, first_meta, memory_roots, written_by
 from meshwright.trace.pending import fill
@@ -131,8 +131,7 @@ class _EagerReplay(Replay):
         wanted: Collection[Ref],
     ) -> None:
         super().__init__(entries, run.scalars, Recorder(None), {})
-        self._inputs, self._generators = inputs, run.draws.first_states
-        self._before_draws: dict[Key, States] = {}
+        self._inputs, self._draws = inputs, run.draws.by_call(run.entries)
         self._freed: dict[Entry, list[Ref]] = {}
         later = set(wanted)
         for entry in reversed(entries):
@@ -150,14 +149,13 @@ class _EagerReplay(Replay):
         with torch.enable_grad():
             self.tensors[ref] = self._inputs[ref].to(meta.device)
 
-    def invoke(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        draw = self.entries[self.position - 1].key
-        if draw in self._before_draws:  # the Python has rewound a generator
-            with drawing_from(self._before_draws[draw]):
-                return super().invoke(function, args, kwargs)
-        if draw[0] is Event.DRAW:
-            self._before_draws[draw] = current_states(self._generators)
-        return super().invoke(function, args, kwargs)
+    def _call(self, entry: Entry) -> None:
+        if entry in self._draws:
+            tree, number = self._draws[entry]
+            with tree.drawing(number):
+                super()._call(entry)
+        else:
+            super()._call(entry)
 
     def _check_offset(self, ref: Ref) -> None:
         """Real tensors have their offsets."""

@@ -171,9 +171,11 @@ class Log:
             self._total -= self._lengths.pop(end)
             self.prune(end)
 
-    def prune(self, entry: Entry) -> None:
-        """Remove an entry without children, and those that led only to it."""
+    def prune(self, entry: Entry, spared: Entry | None = None) -> None:
+        """Remove an entry without children, and those that led only to it, back to `spared`."""
         while entry.next is None and entry not in self._lengths and (parent := entry.parent):
+            if entry is spared:
+                break
             self.drop_pendings(entry)
             if parent.next is entry:
                 parent.next = parent.others.popitem()[1] if parent.others else None

@@ -107,10 +107,13 @@ class Run:
     def end(self) -> Entry:
         return self.entries[-1]
 
-    def check_default_dtype(self) -> None:
-        """Kernels that turn integers into floats read it as they run, so a program has only one."""
+    def check_global_state(self) -> None:
+        """Raise if the run needs more than a program has, though an eager replay would do."""
+        # Kernels that turn integers into floats read the default dtype as they run.
         if self.default_dtypes - {torch.get_default_dtype()}:
             raise CaptureError("it changes the default dtype midway")
+        if self.draws.ends_midway:
+            raise CaptureError("it rewinds a generator to a state between two random ops")
 
     def expecting(self, expectation: Expectation, log: Log) -> Run:
         """The same segment, for other uses of its outputs."""
@@ -249,7 +252,7 @@ class OpenRun:
             cursor.mark((Event.CUT, tuple(sorted(held, key=attrgetter("index")))))
             tracer.callbacks.differentiate_segment()
         except Exception:
-            cursor.log.prune(cursor.entry)
+            cursor.log.prune(cursor.entry, spared=cursor.entries[length - 1])
             del cursor.entries[length:]
             cursor.entry, tracer.failure = cursor.entries[-1], None
             raise

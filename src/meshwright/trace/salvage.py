@@ -14,7 +14,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise, takewhile
+from itertools import takewhile
 
 import torch
 from torch import Tensor
@@ -133,11 +133,9 @@ class Leftovers:
 
     def _lasting_entries(self) -> list[Entry] | None:
         """The entries that the writes and draws depend on, or None if they need a backward pass."""
-        draws: dict[object, Entry] = {}
-        for entry, following in pairwise(self.entries):
-            if following.key[0] is Event.DRAW:
-                draws.setdefault(following.key, entry)  # checkpointing repeats them
-        drawn = [ref for entry in draws.values() for ref in (*entry.refs, *written_by(entry))]
+        by_call = self.draws.by_call(self.entries).items()
+        draws = [entry for entry, (tree, number) in by_call if number in tree.trunk]
+        drawn = [ref for entry in draws for ref in (*entry.refs, *written_by(entry))]
         needed = leading_to(self.entries, [*self._written(), *drawn], memory_roots(self.entries))
         has_repeats = sum(entry.outcome.draws for entry in needed) > len(draws)
         is_forward = all(entry.is_call or entry.key[0] is Event.INPUT for entry in needed)
