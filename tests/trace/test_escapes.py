@@ -1,6 +1,7 @@
 """Python that gets at a static step's tensors, generators or gradients without a logged call."""
 
 import collections
+import contextlib
 import copy
 import queue
 import threading
@@ -254,6 +255,15 @@ def swaps_a_tensor(world, model, x):
 
 
 SCRIPT = torch.jit.CompilationUnit("def doubled(x):\n    return x.mul_(2)\n")
+
+
+def falls_back_from_a_script(world, model, x):
+    hidden = model(x)
+    with contextlib.suppress(RuntimeError):
+        SCRIPT.doubled(hidden)
+    return hidden
+
+
 BREAKING = {
     "draws something else": draws_twice_from_one_state,
     "inference mode": lambda world, model, x: model(x) + model(x).is_inference(),
@@ -275,6 +285,7 @@ REFUSED = {
     "precision": lowers_the_precision,
     "as_subclass": lambda world, model, x: model(x) * MARKED,
     "from TorchScript": lambda world, model, x: SCRIPT.doubled(model(x)),
+    "TorchScript or an extension": falls_back_from_a_script,
 }
 MARKED = torch.ones(3).as_subclass(Marked)
 SPARES = torch.zeros(3), torch.ones(3)
@@ -292,6 +303,18 @@ def test_what_would_differ_is_refused(cause, monkeypatch):
     monkeypatch.setattr(progress, "PATIENCE_SECONDS", 0.01)
     with pytest.raises(mw.MeshwrightError, match=f"(?s){cause}.*static=False"):
         history(STATIC, REFUSED[cause])
+
+
+def test_subclasses_of_numbers_and_strings_are_logged_as_their_values():
+    Float, Int, Text = (type("Parsed", (kind,), {}) for kind in (float, int, str))
+
+    def loss_fn(world, model, x):
+        world.log[len(world.log)] = None
+        hidden = model(x) * Float(len(world.log))
+        hidden[Int(1) :, Int(0)] *= Float(0.5)
+        return torch.nn.functional.gelu(hidden.clamp_(max=Float(0.1)), approximate=Text("tanh"))
+
+    torch.testing.assert_close(history(STATIC, loss_fn), history(Setting(), loss_fn), **TOLERANCE)
 
 
 def test_a_precision_for_part_of_a_step_is_noticed_on_calls_that_are_logged_already():

@@ -173,6 +173,27 @@ def intercept_functions(apply: Callable[[Any, Any, Any], Any]) -> None:
     base.apply = classmethod(intercepted)
 
 
+@functools.cache
+def report_script_errors(report: Callable[[Exception], None]) -> None:
+    """`report` sees each error that leaves TorchScript, whose calls no mode is told of."""
+    from torch._dynamo.eval_frame import skip_code
+
+    def reporting(call: Callable[..., Any]) -> Callable[..., Any]:
+        def reported(script: Any, /, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return call(script, *args, **kwargs)
+            except Exception as error:
+                report(error)
+                raise
+
+        skip_code(reported.__code__)
+        return reported
+
+    scripts: tuple[Any, ...] = torch.ScriptFunction, torch.ScriptMethod
+    for kind in scripts:
+        kind.__call__ = reporting(kind.__call__)
+
+
 def next_autograd_number() -> int:
     return torch.autograd._get_sequence_nr()
 

@@ -133,7 +133,7 @@ class Cursor:
             return self.ref_of(value)
         if self.log.owns(value):
             return object, value
-        raise UnloggableError(type(value).__name__)
+        raise UnloggableError(value)
 
     def ref_of(self, tensor: Tensor) -> Ref:
         return self.refs.get(id(tensor)) or self.add_input(tensor)

@@ -62,10 +62,20 @@ class Meta(NamedTuple):
 class UnloggableError(Exception):
     """An argument whose state a log could not hold."""
 
+    def __init__(self, value: object) -> None:
+        super().__init__(type(value).__name__)
+        self.is_derived_atom = isinstance(value, int | float | str)
+
 
 ATOMS = {int, str, bytes, type(None), type(...), Ref, Scalar}
 ATOMS |= {torch.dtype, torch.device, torch.layout, torch.memory_format}
 _IMMUTABLE = (Enum, Shard, Replicate)
+_BUILTIN_ATOMS: dict[type, Callable[[Any], Any]] = {
+    bool: bool,
+    int: int.__int__,
+    float: float.__float__,
+    str: str.__str__,
+}
 
 
 def encode(value: Any, other: Callable[[Any], Encoded]) -> Encoded:
@@ -88,6 +98,18 @@ def encode(value: Any, other: Callable[[Any], Encoded]) -> Encoded:
     if isinstance(value, _IMMUTABLE):
         return object, value
     return other(value)
+
+
+def with_builtin_atoms(value: Any) -> Any:
+    """Subclasses of numbers and strings, as config parsers make, become what a kernel reads."""
+    if isinstance(value, slice):
+        return slice(*with_builtin_atoms((value.start, value.stop, value.step)))
+    if isinstance(value, tuple | list):
+        return (tuple if isinstance(value, tuple) else list)(map(with_builtin_atoms, value))
+    for kind, convert in _BUILTIN_ATOMS.items():
+        if isinstance(value, kind):
+            return convert(value)
+    return value
 
 
 def decode(encoded: Encoded, tensors: Callable[[Ref], Any], scalars: Sequence[Number] = ()) -> Any:

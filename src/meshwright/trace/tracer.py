@@ -36,7 +36,7 @@ from meshwright.trace.calls import CallKind, as_on_real_tensors, kind_of
 from meshwright.trace.casts import Casts
 from meshwright.trace.cursor import Cursor
 from meshwright.trace.draws import Draws
-from meshwright.trace.encoding import Ref, UnloggableError, scalar_at
+from meshwright.trace.encoding import Ref, UnloggableError, scalar_at, with_builtin_atoms
 from meshwright.trace.expert_sums import unchunked_expert_sums
 from meshwright.trace.inputs import is_parameter
 from meshwright.trace.log import Entry, Event, Key, written_by
@@ -118,6 +118,7 @@ class Tracer(TorchFunctionMode):
     @contextlib.contextmanager
     def running(self, model: nn.Module) -> Iterator[None]:
         _torch.intercept_functions(_apply)
+        _torch.report_script_errors(_note_error)
         with contextlib.ExitStack() as stack:
             stack.callback(setattr, _running, "tracer", running_tracer())
             stack.callback(setattr, self, "breaks", None)  # it refers to this tracer
@@ -137,8 +138,8 @@ class Tracer(TorchFunctionMode):
             try:
                 yield
             except Exception as error:
-                if _WRITES_TO_LEAF in str(error) and not hasattr(error, "model_line"):
-                    raise CaptureError(_SCRIPT_WRITES) from error  # to autograd, it is a leaf
+                if _takes_for_a_leaf(error):
+                    raise CaptureError(_SCRIPT_WRITES) from error
                 if self.failure is None and not self._has_hidden_gradient():
                     raise
             self.check()
@@ -156,7 +157,8 @@ class Tracer(TorchFunctionMode):
         if self.has_ended:
             return False
         with _torch.no_function_modes():
-            made = (ref for ref in cursor.changed if ref not in cursor.inputs)
+            # A list, since asking a stale view for its node logs an op.
+            made = [ref for ref in cursor.changed if ref not in cursor.inputs]
             tied = (ref for ref in made if cursor.tensor(ref).grad_fn is not None)
             return any(not cursor.changed[ref].requires_grad for ref in tied)
 
@@ -253,7 +255,9 @@ class Tracer(TorchFunctionMode):
         return not (self._began_in_inference or torch.is_inference_mode_enabled())
 
     def note(self, error: Exception) -> None:
-        if self.failure is None and stops_capture(error):
+        if self.failure is None and _takes_for_a_leaf(error):
+            self.failure = CaptureError(_SCRIPT_WRITES)
+        elif self.failure is None and stops_capture(error):
             self.failure = error
 
     def call(
@@ -281,6 +285,9 @@ class Tracer(TorchFunctionMode):
                 raise CaptureError(f"it hands a {error} to {function}") from None
             if type(function) is FunctionType:  # the argument may be a function of the user's
                 return _torch.call_inside(self, function, (), args, kwargs or {})
+            if error.is_derived_atom:
+                kwargs = {name: with_builtin_atoms(each) for name, each in (kwargs or {}).items()}
+                return self.call(function, with_builtin_atoms(args), kwargs, settings, has_scalars)
             return function(*args, **(kwargs or {}))
         if cursor.unwatched:
             self.special.hooks.watch()
@@ -363,6 +370,16 @@ class Tracer(TorchFunctionMode):
 
 def _runs_users_code(function: FunctionType, kind: CallKind) -> bool:
     return kind is _FOREIGN or (kind in _COMPUTING and calls_a_patch(function))
+
+
+def _takes_for_a_leaf(error: Exception) -> bool:
+    """Code that bypasses torch functions meets real autograd, to which a pending tensor is one."""
+    return _WRITES_TO_LEAF in str(error) and not hasattr(error, "model_line")
+
+
+def _note_error(error: Exception) -> None:
+    if tracer := running_tracer():
+        tracer.note(error)
 
 
 def _is_transformed(args: Any) -> bool:
