@@ -110,6 +110,38 @@ def test_an_fp16_overflow_skips_the_optimizer_and_the_scheduler():
     assert run_ranks(2, _overflowing) == [[(True, True, 0.5), (False, False, 0.4)]] * 2
 
 
+class Routed(nn.Module):
+    """It leaves one loss on itself, and another in its batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.router, self.body = nn.Linear(4, 3), nn.Linear(3, 3)
+
+    def forward(self, batch):
+        hidden = self.router(batch.pop("x"))
+        self.balance, batch["size"] = hidden.float().square().mean(), hidden.float().abs().mean()
+        return self.body(hidden)
+
+
+def _with_side_losses(plan=None):
+    AcceleratorState._reset_state(reset_partial_state=True)
+    torch.manual_seed(0)
+    model, seen = Routed(), []
+    if plan is not None:
+        model = mw.Accelerator(mw.Mesh(dp=2), plan).prepare(model)
+    for _ in range(3):
+        batch = {"x": torch.randn(5, 4)}
+        loss = model(batch).float().square().mean() + model.balance + batch.pop("size")
+        (loss / 8).backward()  # fp16 would overflow at the first loss scale
+        seen.append((whole(model.router.weight.grad) * 8, len(batch)))
+    return seen
+
+
+def test_losses_that_a_model_does_not_return_get_their_gradients_in_fp16():
+    for actual in run_ranks(2, _with_side_losses, mw.Plan(precision="fp16")):
+        torch.testing.assert_close(actual, _with_side_losses(), rtol=0, atol=3e-3)
+
+
 def _resumed(folder):
     first = _setup({"dp": 2}, mw.Plan(zero=3))
     _epoch(*first)

@@ -101,6 +101,19 @@ class Skipping(Counting):
         return loss
 
 
+class Reusing(Trainer):
+    """It trains on each batch three times, and keeps the first logits in it."""
+
+    def _prepare_inputs(self, inputs):
+        if self.state.global_step % 3 == 0:
+            self.rollout = super()._prepare_inputs(inputs)
+        return self.rollout
+
+    def compute_loss(self, model, inputs, **_):
+        logits = model(inputs["input_ids"]).logits
+        return (logits - inputs.setdefault("old", logits.detach())).exp().mean()
+
+
 def _trained(run, cls):
     model = zoo.build("llama", num_hidden_layers=1)
     trainer = run.trainer(cls)(model, run.args(), train_dataset=rows(16))
@@ -124,10 +137,29 @@ def _trained(run, cls):
             marks=pytest.mark.slow,
         ),
         (Skipping, {"gradient_accumulation_steps": 2}),
+        (Reusing, {}),
     ],
 )
 def test_a_subclass_gets_its_own_numbers(cls, options, tmp_path):
     check(partial(_trained, cls=cls), tmp_path, {"dp": 2}, mw.Plan(zero=3), **options)
+
+
+def _outside_gradient(run):
+    factor = torch.ones((), requires_grad=True)
+
+    class Weighting(Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return model(**inputs).loss * factor
+
+    model = zoo.build("llama", num_hidden_layers=1)
+    run.trainer(Weighting)(model, run.args(), train_dataset=rows(8)).train()
+    return whole(factor.grad)
+
+
+@pytest.mark.slow
+def test_in_fp16_a_tensor_outside_the_optimizer_gets_an_unscaled_gradient(tmp_path):
+    plan, tolerance = mw.Plan(precision="fp16"), {"rtol": 2e-3, "atol": 0}
+    check(_outside_gradient, tmp_path, {"dp": 2}, plan, breaks=True, tolerance=tolerance)
 
 
 def _normalized(loss, model):

@@ -67,10 +67,13 @@ class StaticLoss:
         model, update = self.trainer.model, self.step._update
         if self.is_on and any(gradient_hooks(weight)[1] for weight in update.all_parameters()):
             self._turn_off("a parameter has a hook that reads its accumulated gradient.")
+        if self.is_on and self.step._state.loss_scale and self._has_own_loss():
+            self._turn_off("in fp16, the loss's own tensors and hooks must get unscaled gradients.")
         if not self.is_on:
             return self.compute_loss(model, inputs, **options)
         # If the first step is refused, its Python has to run again.
-        snapshot = None if self.has_run else Snapshot([self.trainer])
+        snapshot = None if self.has_run else Snapshot([self.trainer, inputs])
+        unpopped = copy.copy(inputs)  # the stock loss may pop the labels
         try:
             loss, gradients, weight = self._differentiate(inputs, options)
         except (CaptureError, InexactError) as error:
@@ -79,6 +82,8 @@ class StaticLoss:
                 raise type(error)(f"{reason}\n{_TOO_LATE}") from error
             if snapshot is not None:
                 snapshot.restore()
+            else:
+                inputs = unpopped
             self._turn_off(reason)
         else:
             self.has_run = True
@@ -96,10 +101,11 @@ class StaticLoss:
 
     def _is_stock(self) -> bool:
         """Whether only libraries' code computes the loss, which can then be run twice."""
-        modules = list(self.trainer.model.modules())
-        functions = [self.compute_loss, *(type(module).forward for module in modules)]
-        files = [inspect.getsourcefile(inspect.unwrap(function)) for function in functions]
-        return self.trainer.compute_loss_func is None and all(map(is_installed, files))
+        forwards = [type(module).forward for module in self.trainer.model.modules()]
+        return not self._has_own_loss() and all(map(_is_installed, forwards))
+
+    def _has_own_loss(self) -> bool:
+        return self.trainer.compute_loss_func is not None or not _is_installed(self.compute_loss)
 
     def _differentiate(self, inputs: Kwargs, options: Kwargs) -> tuple[Tensor, Gradients, float]:
         """Return the loss, the gradients of a multiple of it, and that multiple."""
@@ -133,7 +139,7 @@ class StaticLoss:
         with contextlib.nullcontext() if is_autocast else outside:
             if self.is_sft:
                 return self._sft_loss(model, inputs, options.get("num_items_in_batch"))
-            return self.compute_loss(model, copy.copy(inputs), **options)
+            return self.compute_loss(model, inputs, **options)
 
     def _sft_loss(
         self, model: nn.Module, inputs: Kwargs, count: Tensor | int | None
@@ -164,6 +170,10 @@ class StaticLoss:
                 f"this version of SFTTrainer computes the loss {theirs.item()}, and the static "
                 f"step {loss.item()}. Subclass it, with a compute_loss that calls super()"
             )
+
+
+def _is_installed(function: Callable[..., Any]) -> bool:
+    return is_installed(inspect.getsourcefile(inspect.unwrap(function)))
 
 
 @contextlib.contextmanager

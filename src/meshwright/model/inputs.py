@@ -16,6 +16,7 @@ from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import Grid
 from meshwright.layout.placement import Shard
 from meshwright.layout.roles import AxisRole, axis_for
+from meshwright.model.containers import mirroring_containers
 from meshwright.plan.parallelized import Parallel
 from meshwright.plan.plan import Plan
 from meshwright.plan.styles import Rowwise
@@ -85,7 +86,8 @@ def writing_back(batch: Batch, sharded: Batch) -> Iterator[None]:
     }
     originals = tensors_of(batch)
     counts = {at: write_count(originals[at]) for at in copies if type(originals[at]) is Tensor}
-    yield
+    with mirroring_containers(batch, sharded):
+        yield
     for index, count in counts.items():
         original, copy = originals[index], copies[index]
         if write_count(original) != count and not _holds_values_of(copy, original):
@@ -95,7 +97,7 @@ def writing_back(batch: Batch, sharded: Batch) -> Iterator[None]:
             )
     for index, copy in copies.items():
         if copy._memory.writes and not copy.requires_grad:
-            write_back(batch, index, plain(copy))
+            write_back(originals, index, plain(copy))
 
 
 def warn_if_idle(batch: Batch, state: Parallel) -> None:

@@ -22,6 +22,7 @@ from meshwright import _torch
 from meshwright._torch import AutogradNode
 from meshwright.errors import InexactError
 from meshwright.ir.graph import InputKey, Sink, Source
+from meshwright.layout.layout import Layout
 from meshwright.plan.parallelized import Parallel, random_mode
 from meshwright.rules.factories import strides_like
 from meshwright.runtime.call import StepCall
@@ -104,6 +105,10 @@ def run_segment(call: StepCall, owner: Owner) -> None:
         outputs = node.forward(call)
     with torch.inference_mode(False), torch.enable_grad(), _torch.unprofiled():
         made = _finish_forward(call, outputs)
+        if owner.state.loss_scale:  # a loop's scaling sees only the uses of sharded tensors
+            scalars = [ref for ref in plan.differentiable if ref in made and not made[ref].ndim]
+            whole = Layout.replicated(owner.state.grid, ())
+            made |= {ref: copy_of(made[ref], whole) for ref in scalars}
         hidden = {ref: made[ref] for ref in plan.lazy}
         made |= {ref: blank_logits(hidden[ref], first_meta(run.entries, ref)) for ref in hidden}
         node.watch(tensors := fill_kept(run, _with_views(run, plan, made, node)))
