@@ -1,10 +1,12 @@
 """Changes to the containers of a sharded batch reach the caller's."""
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+import meshwright as mw
 from meshwright.model.containers import mirroring_containers
 from meshwright.tensor.nested import map_tensors
 
@@ -30,3 +32,31 @@ def test_added_replaced_and_removed_items_reach_the_originals():
     assert list(batch[0]) == ["sample", "moved"]
     actual = [*batch[0].values(), sample.ids, sample.labels, sample.cache, *views]
     assert list(map(id, actual)) == list(map(id, [sample, views, a, new, new, c, b, new]))
+
+
+def test_a_new_order_of_keys_reaches_the_original():
+    cache = {"a": torch.zeros(2), "b": torch.zeros(2)}
+    copied = map_tensors(cache, torch.clone)
+    with mirroring_containers(cache, copied):
+        copied["a"] = copied.pop("a")
+    assert list(cache) == ["b", "a"]
+
+
+class Stacking(torch.nn.Linear):
+    def forward(self, pushed, read):
+        pushed, read = (getattr(each, "items", each) for each in (pushed, read))
+        pushed.append(super().forward(pushed[-1]))
+        return read[-1]
+
+
+def test_a_change_to_a_container_with_two_routes_is_refused_and_the_advice_works():
+    model, x = Stacking(3, 3), torch.randn(2, 3)
+    expected = torch.nn.Linear.forward(model, x).detach()
+    model, _ = mw.parallelize(model, torch.optim.SGD(model.parameters()), mw.Mesh(dp=1))
+    with pytest.raises(mw.MeshwrightError, match="SimpleNamespace"):
+        model(stack := [x], stack)
+    hook = model.register_forward_pre_hook(lambda *_: stack.append(x))
+    with hook, pytest.raises(mw.MeshwrightError, match="SimpleNamespace"):
+        model(stack := [x], [x])
+    held = SimpleNamespace(items=[x])
+    torch.testing.assert_close(model(held, held).full(), expected)

@@ -100,6 +100,15 @@ def plain_tensors_are_never_written_in_part():
     same(plain, values(4, 6) + 1)
 
 
+def foreach_ops_count_their_writes():
+    tensor = mw.shard(values(4, 6), MESH, [Shard(0)]).requires_grad_()
+    loss = tensor.square().sum()
+    with torch.no_grad():
+        torch._foreach_mul_([tensor], 2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def data_can_be_replaced():
     layer = torch.nn.Linear(6, 4, bias=False)
     weight = layer.weight = torch.nn.Parameter(mw.shard(torch.zeros(4, 6), MESH, [Shard(0)]))
@@ -148,6 +157,7 @@ def views_that_follow_the_cut_stay_local():
     [
         a_partial_view_is_clamped_as_a_whole,
         plain_tensors_are_never_written_in_part,
+        foreach_ops_count_their_writes,
         data_can_be_replaced,
         what_cannot_be_right_is_refused,
         views_that_follow_the_cut_stay_local,

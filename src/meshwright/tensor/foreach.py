@@ -44,7 +44,10 @@ def run_foreach(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         return [tensor.max() for tensor in args[0]]
     if name == _UNSCALE:
         return _unscale(*args)
-    first_list = args[0]
+    first_list, written = args[0], written_arguments(op)
+    if name not in _FUSED:  # unlike other ops, these leave it to their kernels
+        for key in written:
+            torch.autograd.graph.increment_version(arguments[key])
     if (
         kwargs.get("out")
         or not isinstance(first_list, list)
@@ -57,7 +60,6 @@ def run_foreach(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         for key, arg in arguments.items()
         if isinstance(arg, list) and len(arg) == len(first_list)
     }
-    written = written_arguments(op)
     if not all(_can_shard_alike(items, layouts, key in written) for key, items in lists.items()):
         return fallback.run_replicated(op, args, kwargs)
     local = {
