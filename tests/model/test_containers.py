@@ -1,5 +1,6 @@
 """Changes to the containers of a sharded batch reach the caller's."""
 
+from collections import UserDict
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -60,3 +61,27 @@ def test_a_change_to_a_container_with_two_routes_is_refused_and_the_advice_works
         model(stack := [x], [x])
     held = SimpleNamespace(items=[x])
     torch.testing.assert_close(model(held, held).full(), expected)
+
+
+@pytest.mark.parametrize("base", [dict, UserDict])
+def test_the_attributes_of_a_mapping_reach_the_original(base):
+    x = torch.zeros(2)
+    batch = type("Encoding", (base,), {})(x=x, y=x + 1)
+    batch.spare = batch.loss = 0
+    copied = map_tensors(batch, torch.clone)
+    with mirroring_containers(batch, copied):
+        copied.loss = 1
+        del copied.spare, copied["y"]
+    assert (batch.loss, hasattr(batch, "spare"), list(batch)) == (1, False, ["x"])
+    assert batch["x"] is x
+
+
+def test_shards_keep_the_identity_and_the_attributes_of_their_tensors():
+    class Asking(torch.nn.Linear):
+        def forward(self, query, key):
+            return query is key, query.scale
+
+    model, x = Asking(3, 3), torch.randn(2, 3)
+    x.scale = 2
+    model, _ = mw.parallelize(model, torch.optim.SGD(model.parameters()), mw.Mesh(dp=1))
+    assert [model(x, x), model(x, x + 0)] == [(True, 2), (False, 2)]

@@ -317,6 +317,25 @@ def test_subclasses_of_numbers_and_strings_are_logged_as_their_values():
     torch.testing.assert_close(history(STATIC, loss_fn), history(Setting(), loss_fn), **TOLERANCE)
 
 
+def reads_after_writing_an_alias(world, model, x):
+    world.view.add_(1)
+    return model(x) * world.counter[0].item()
+
+
+def writes_to_a_kept_diagonal(world, model, x):
+    hidden, old = model(x), world.square
+    getattr(world, "diagonal", torch.ones(3)).mul_(2)
+    world.square = hidden.detach()[:3] + 1
+    world.diagonal = world.square.diagonal()
+    return hidden @ old
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("loss_fn", [reads_after_writing_an_alias, writes_to_a_kept_diagonal])
+def test_a_write_reaches_the_other_tensors_on_its_memory(loss_fn):
+    torch.testing.assert_close(history(STATIC, loss_fn), history(Setting(), loss_fn), **TOLERANCE)
+
+
 def test_a_precision_for_part_of_a_step_is_noticed_on_calls_that_are_logged_already():
     def loss_fn(world, model, x):
         world.log[len(world.log)] = None

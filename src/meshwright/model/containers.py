@@ -18,6 +18,11 @@ _TWO_ROUTES = (
 )
 
 
+@dataclasses.dataclass(frozen=True)
+class _Attribute:
+    name: str
+
+
 @contextlib.contextmanager
 def mirroring_containers(batch: Batch, copied: Batch) -> Iterator[None]:
     """On exit, make the changes to `batch` that the code inside has made to `copied`."""
@@ -38,7 +43,11 @@ def mirroring_containers(batch: Batch, copied: Batch) -> Iterator[None]:
             if _differ(_items(original), at_first) or (is_changed and routes[id(original)] > 1):
                 raise InexactError(_TWO_ROUTES.format(kind=type(original).__name__))
             if is_changed:
-                _refill(original, {key: originals.get(id(item), item) for key, item in now.items()})
+                _refill(original, _restored(before, originals), _restored(now, originals))
+
+
+def _restored(items: dict[Any, Any], originals: dict[int, Any]) -> dict[Any, Any]:
+    return {key: originals.get(id(item), item) for key, item in items.items()}
 
 
 def _pairs(original: Any, copy: Any) -> Iterator[tuple[Any, Any]]:
@@ -47,36 +56,46 @@ def _pairs(original: Any, copy: Any) -> Iterator[tuple[Any, Any]]:
         yield original, copy
         copies = _items(copy)
         for key, item in _items(original).items():
-            yield from _pairs(item, copies.get(key, item))
+            # A mapping's attributes may hold its items a second time, as `UserDict.data` does.
+            if not (isinstance(key, _Attribute) and isinstance(original, Mapping)):
+                yield from _pairs(item, copies.get(key, item))
 
 
 def _items(value: Any) -> dict[Any, Any]:
+    """With its attributes."""
     if isinstance(value, Mapping):
-        return dict(value.items())
-    if isinstance(value, list | tuple):
-        return dict(enumerate(value))
-    if not dataclasses.is_dataclass(value):
+        items = dict(value.items())
+    elif isinstance(value, list | tuple):
+        items = dict(enumerate(value))
+    elif dataclasses.is_dataclass(value):
+        items = {}
+    else:
         return {}
-    names = [field.name for field in dataclasses.fields(value)]
-    fields = {name: getattr(value, name) for name in names if hasattr(value, name)}
-    return fields | getattr(value, "__dict__", {})
+    attributes = getattr(value, "__dict__", {})
+    if attributes is value:
+        return items
+    fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+    names = [*attributes, *(field.name for field in fields if hasattr(value, field.name))]
+    return items | {_Attribute(name): getattr(value, name) for name in names}
 
 
 def _differ(items: dict[Any, Any], others: dict[Any, Any]) -> bool:
     return list(items) != list(others) or any(items[key] is not others[key] for key in items)
 
 
-def _refill(container: Any, items: dict[Any, Any]) -> None:
+def _refill(container: Any, before: dict[Any, Any], now: dict[Any, Any]) -> None:
+    items = {key: item for key, item in now.items() if not isinstance(key, _Attribute)}
     if isinstance(container, list):
         container[:] = items.values()
     elif isinstance(container, MutableMapping):
-        before = list(container)
-        if list(items)[: len(before)] != before:  # else it may be one that refuses deletions
+        if list(items)[: len(container)] != list(container):  # else it may refuse deletions
             container.clear()
         for key, item in items.items():
             container[key] = item
-    elif dataclasses.is_dataclass(container):
-        for name in _items(container).keys() - items:
-            object.__delattr__(container, name)
-        for name, item in items.items():
-            object.__setattr__(container, name, item)
+    for key in before | now:
+        if not isinstance(key, _Attribute):
+            continue
+        if key not in now:
+            object.__delattr__(container, key.name)
+        elif key not in before or now[key] is not before[key]:
+            object.__setattr__(container, key.name, now[key])

@@ -48,12 +48,12 @@ def split_batch(batch: Nested, state: Parallel) -> Nested:
     """Move a batch to this rank's device, and shard it over samples and along the sequence."""
     if takes_local_inputs(state.plan):
         return map_tensors(batch, lambda tensor: tensor.to(state.device))
-    with_samples = sample_tensors(batch)
-    tensors = [
-        _shard_input(tensor, index in with_samples, state)
-        for index, tensor in enumerate(tensors_of(batch))
-    ]
-    return replacing_tensors(batch, tensors)
+    with_samples, shards = sample_tensors(batch), dict[int, Tensor]()
+    for index, tensor in enumerate(tensors := tensors_of(batch)):
+        if id(tensor) not in shards:  # attention asks whether `query is key`
+            shard = shards[id(tensor)] = _shard_input(tensor, index in with_samples, state)
+            vars(shard).update({n: item for n, item in vars(tensor).items() if n[:1] != "_"})
+    return replacing_tensors(batch, [shards[id(tensor)] for tensor in tensors])
 
 
 def _shard_input(tensor: Tensor, has_samples: bool, state: Parallel) -> Tensor:

@@ -13,16 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshwright import _torch
 from meshwright.batch import write_back
 from meshwright.errors import CaptureError, MeshwrightError
 from meshwright.ir.graph import InputKey, Sink, Source
 from meshwright.runtime.program import Program
 from meshwright.runtime.recording import Compiled, Recording
 from meshwright.tensor.checksum import checksum
+from meshwright.tensor.marks import memory_identity
 from meshwright.tensor.nested import replacing_tensors
-from meshwright.tensor.offload import stored_shard
-from meshwright.tensor.sharded import ShardedTensor
 from meshwright.trace.inputs import is_parameter
 from meshwright.trace.kept import OutputKey
 from meshwright.trace.run import Run
@@ -67,12 +65,8 @@ class StepCall:
         """Refuse a write to an aliased tensor, since the program writes only when it ends."""
         if not self.recording.written:
             return
-        shards = {
-            key: stored_shard(t) if isinstance(t, ShardedTensor) else t
-            for key, t in self.tensors.items()
-        }
-        shards |= {(Source.EXTERNAL, ref): t for ref, t in self._read_only().items()}
-        memories = {key: _torch.storage_identity(shard) for key, shard in shards.items()}
+        tensors = self.tensors | {(Source.EXTERNAL, ref): t for ref, t in self._read_only().items()}
+        memories = {key: memory_identity(tensor) for key, tensor in tensors.items()}
         sharers = Counter(memories.values())
         for source, name in self.recording.written:
             if sharers[memories[source, name]] > 1:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import Grid
 from meshwright.layout.roles import AxisRole
 from meshwright.tensor.checksum import checksum
+from meshwright.tensor.marks import memory_identity
 from meshwright.tensor.sharded import ShardedTensor
 from meshwright.tensor.spec import Spec
 from meshwright.trace.encoding import Meta, Ref
@@ -92,6 +94,15 @@ class Inputs(dict[Ref, Tensor]):
         with _torch.untraced():
             tensor.data.copy_(values)
         self.watch_array(tensor)
+
+    def has_written_alias(self) -> bool:
+        """Whether a write reaches a second input, which the log takes for unrelated."""
+        if not self.written:
+            return False
+        with _torch.untraced():
+            memories = {ref: memory_identity(tensor) for ref, tensor in self.items()}
+        sharers = Counter(memories.values())
+        return any(sharers[memories[ref]] > 1 for ref in self.written)
 
     def check_unchanged(self) -> None:
         """The program reads them only after the Python has ended."""

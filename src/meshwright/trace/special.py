@@ -92,6 +92,8 @@ class SpecialCalls:
         cursor, name = self._cursor, name_of(function)
         refs = [cursor.ref_of(tensor) for tensor in tensors_of((args, kwargs))]
         self.old_gradients.note_read(refs)
+        if not (values or self._is_planning) and cursor.inputs.has_written_alias():
+            raise CaptureError("it reads a value after a write to memory that two tensors share")
         try:
             values = values or cursor.values(refs)
         except CaptureError as error:
