@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from meshwright._torch import storage_identity
 from meshwright.errors import MeshwrightError
 from meshwright.plan.parallelized import LossFn, autocast
 from meshwright.plan.plan import Plan
+from meshwright.tensor.marks import aliased_among
 from meshwright.tensor.nested import tensors_of
 
 Batch = object
@@ -41,9 +41,8 @@ def sample_tensors(batch: Batch) -> frozenset[int]:
 def write_back(batch: Batch, index: int, values: Tensor) -> None:
     """Copy what a step has written to its copy of a tensor into the caller's batch."""
     tensors = tensors_of(batch)
-    memories = [storage_identity(getattr(tensor, "_local", tensor)) for tensor in tensors]
-    target = tensors[index]
-    if memories.count(memories[index]) > 1 and not torch.equal(target, values.to(target.device)):
+    target, is_aliased = tensors[index], index in aliased_among(dict(enumerate(tensors)))
+    if is_aliased and not torch.equal(target, values.to(target.device)):
         raise MeshwrightError(
             "the step writes to a tensor of the batch whose memory another one shares, as labels "
             "that are the inputs do: clone it first"

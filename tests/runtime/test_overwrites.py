@@ -256,6 +256,17 @@ def test_a_change_that_autocasts_cache_would_hide_is_refused(loss_fn):
     torch.testing.assert_close(history(STATIC, advised), history(Setting(), advised), **TOLERANCE)
 
 
+def test_a_weight_that_changes_after_an_eager_cast_is_taken_from_the_cache():
+    def loss_fn(state, model, x):
+        model(x).sum().item()
+        with torch.autocast("cpu"):
+            early = nn.functional.linear(x, model.first.weight)[:, :4].detach()
+            scales(model.first.weight)
+            return (model(x) - early).float()
+
+    torch.testing.assert_close(history(STATIC, loss_fn), history(Setting(), loss_fn), **TOLERANCE)
+
+
 def test_a_weight_may_change_before_its_first_cast_in_each_autocast():
     def loss_fn(state, model, x):
         outputs = []

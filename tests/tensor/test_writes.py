@@ -141,6 +141,8 @@ def what_cannot_be_right_is_refused():
     ]:
         with pytest.raises(mw.MeshwrightError, match=message):
             attempt()
+    with pytest.raises(RuntimeError, match="single memory location"):
+        torch.index_select(tensor, 0, torch.arange(4).flip(0), out=tensor)
     same(tensor, values(4, 6) + 1)
 
 

@@ -271,7 +271,15 @@ BREAKING = {
     "transposes": lambda world, model, x: model(x) @ world.square.t_(),
     "resizes": lambda world, model, x: model(torch.mul(x, 2, out=torch.empty(0))),
 }
+
+
+def hooks_in_a_weight(world, model, x):
+    (shift := model[2].bias * 1).register_hook(lambda grad: model[2].bias.detach())
+    return model(x) + shift
+
+
 REFUSED = {
+    "as a gradient": hooks_in_a_weight,
     "had not run yet": forks_the_generator,
     "generator in another thread": lambda w, m, x: m(x) * torch.rand(3) + in_thread(torch.rand, 3),
     "cannot wait for that thread": lambda w, m, x: m(x) * in_thread(w.counter.add_(1).tolist)[0],

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 from collections import Counter
 from collections.abc import Iterator, Mapping, MutableMapping
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from meshwright.batch import Batch
 from meshwright.errors import InexactError
+from meshwright.tensor.nested import items_of
 
 _TWO_ROUTES = (
     "the model has changed a {kind} among its inputs that is also reached in another way, as by a "
@@ -18,9 +20,26 @@ _TWO_ROUTES = (
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class _Attribute:
-    name: str
+class _Contents(NamedTuple):
+    items: dict[Any, Any]
+    attributes: dict[str, Any]
+
+    @staticmethod
+    def of(container: Any) -> _Contents:
+        items, attributes = items_of(container) or {}, getattr(container, "__dict__", {})
+        if not isinstance(container, Mapping | list | tuple):  # its fields may be slots
+            fields = {name: item for name, item in items.items() if hasattr(container, name)}
+            return _Contents({}, attributes | fields)
+        return _Contents(items, {} if attributes is container else dict(attributes))
+
+    def is_same(self, other: _Contents) -> bool:
+        return all(
+            list(ours) == list(theirs) and all(ours[key] is theirs[key] for key in ours)
+            for ours, theirs in zip(self, other, strict=True)
+        )
+
+    def replacing(self, by_id: dict[int, Any]) -> _Contents:
+        return _Contents(*({k: by_id.get(id(v), v) for k, v in part.items()} for part in self))
 
 
 @contextlib.contextmanager
@@ -30,72 +49,42 @@ def mirroring_containers(batch: Batch, copied: Batch) -> Iterator[None]:
     originals = {id(copy): original for original, copy in pairs}
     routes = Counter(id(original) for original, _ in pairs)
     watched = [
-        (original, items, copy, _items(copy))
+        (original, at_first, copy, _Contents.of(copy))
         for original, copy in pairs
-        if not _differ(items := _items(original), _items(original))  # it may compute them anew
+        if not isinstance(original, Tensor)
+        if (at_first := _Contents.of(original)).is_same(_Contents.of(original))  # it may be lazy
     ]
     try:
         yield
     finally:
         for original, at_first, copy, before in watched:
-            now = _items(copy)
-            is_changed = _differ(now, before)
-            if _differ(_items(original), at_first) or (is_changed and routes[id(original)] > 1):
+            is_changed = not (now := _Contents.of(copy)).is_same(before)
+            has_two_routes = is_changed and routes[id(original)] > 1
+            if has_two_routes or not _Contents.of(original).is_same(at_first):
                 raise InexactError(_TWO_ROUTES.format(kind=type(original).__name__))
             if is_changed:
-                _refill(original, _restored(before, originals), _restored(now, originals))
-
-
-def _restored(items: dict[Any, Any], originals: dict[int, Any]) -> dict[Any, Any]:
-    return {key: originals.get(id(item), item) for key, item in items.items()}
+                _refill(original, before.replacing(originals), now.replacing(originals))
 
 
 def _pairs(original: Any, copy: Any) -> Iterator[tuple[Any, Any]]:
     """The containers and tensors that have been replaced, each with its replacement."""
     if copy is not original:
         yield original, copy
-        copies = _items(copy)
-        for key, item in _items(original).items():
-            # A mapping's attributes may hold its items a second time, as `UserDict.data` does.
-            if not (isinstance(key, _Attribute) and isinstance(original, Mapping)):
-                yield from _pairs(item, copies.get(key, item))
+        copies = items_of(copy) or {}
+        for key, item in (items_of(original) or {}).items():
+            yield from _pairs(item, copies.get(key, item))
 
 
-def _items(value: Any) -> dict[Any, Any]:
-    """With its attributes."""
-    if isinstance(value, Mapping):
-        items = dict(value.items())
-    elif isinstance(value, list | tuple):
-        items = dict(enumerate(value))
-    elif dataclasses.is_dataclass(value):
-        items = {}
-    else:
-        return {}
-    attributes = getattr(value, "__dict__", {})
-    if attributes is value:
-        return items
-    fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
-    names = [*attributes, *(field.name for field in fields if hasattr(value, field.name))]
-    return items | {_Attribute(name): getattr(value, name) for name in names}
-
-
-def _differ(items: dict[Any, Any], others: dict[Any, Any]) -> bool:
-    return list(items) != list(others) or any(items[key] is not others[key] for key in items)
-
-
-def _refill(container: Any, before: dict[Any, Any], now: dict[Any, Any]) -> None:
-    items = {key: item for key, item in now.items() if not isinstance(key, _Attribute)}
+def _refill(container: Any, before: _Contents, now: _Contents) -> None:
     if isinstance(container, list):
-        container[:] = items.values()
+        container[:] = now.items.values()
     elif isinstance(container, MutableMapping):
-        if list(items)[: len(container)] != list(container):  # else it may refuse deletions
+        if list(now.items)[: len(container)] != list(container):  # else it may refuse deletions
             container.clear()
-        for key, item in items.items():
+        for key, item in now.items.items():
             container[key] = item
-    for key in before | now:
-        if not isinstance(key, _Attribute):
-            continue
-        if key not in now:
-            object.__delattr__(container, key.name)
-        elif key not in before or now[key] is not before[key]:
-            object.__setattr__(container, key.name, now[key])
+    for name in before.attributes.keys() - now.attributes:
+        object.__delattr__(container, name)
+    for name, item in now.attributes.items():
+        if name not in before.attributes or item is not before.attributes[name]:
+            object.__setattr__(container, name, item)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import zlib
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,11 +18,12 @@ from meshwright.ir.graph import InputKey, Sink, Source
 from meshwright.runtime.program import Program
 from meshwright.runtime.recording import Compiled, Recording
 from meshwright.tensor.checksum import checksum
-from meshwright.tensor.marks import memory_identity
+from meshwright.tensor.marks import aliased_among
 from meshwright.tensor.nested import replacing_tensors
 from meshwright.trace.inputs import is_parameter
 from meshwright.trace.kept import OutputKey
 from meshwright.trace.run import Run
+from meshwright.trace.segment import SegmentPlan
 
 _FROM_A_KERNEL = (
     "A static step's kernels run after its Python, so a `try` inside the step cannot catch this. "
@@ -46,6 +46,11 @@ class StepCall:
         assert self._compiled.program is not None
         return self._compiled.program
 
+    @property
+    def segment_plan(self) -> SegmentPlan:
+        assert self.recording.segment is not None
+        return self.recording.segment
+
     @cached_property
     def tensors(self) -> dict[InputKey, Tensor]:
         given = {key: self.python.inputs[ref] for key, ref in self.recording.inputs.items()}
@@ -66,10 +71,9 @@ class StepCall:
         if not self.recording.written:
             return
         tensors = self.tensors | {(Source.EXTERNAL, ref): t for ref, t in self._read_only().items()}
-        memories = {key: memory_identity(tensor) for key, tensor in tensors.items()}
-        sharers = Counter(memories.values())
+        aliased = aliased_among(tensors)
         for source, name in self.recording.written:
-            if sharers[memories[source, name]] > 1:
+            if (source, name) in aliased:
                 label = name if source is Source.BUFFER else "a tensor from outside the model"
                 raise CaptureError(f"it changes {label}, whose memory another tensor shares")
 

@@ -22,27 +22,19 @@ from meshwright import _torch
 from meshwright._torch import AutogradNode
 from meshwright.errors import InexactError
 from meshwright.ir.graph import InputKey, Sink, Source
-from meshwright.layout.layout import Layout
 from meshwright.plan.parallelized import Parallel, random_mode
-from meshwright.rules.factories import strides_like
 from meshwright.runtime.call import StepCall
-from meshwright.runtime.lazy_logits import LazyLogits, blank_logits
 from meshwright.runtime.overwrites import Overwrite, SavedTensor
-from meshwright.runtime.program import write_buffers
-from meshwright.runtime.segment_nodes import Guard, InnerGate, Output, SourceGate
-from meshwright.tensor import order
+from meshwright.runtime.segment_nodes import Guard
 from meshwright.tensor.marks import WriteMark
 from meshwright.tensor.sharded import ShardedTensor, copy_of, layout_of, plain, relayout
-from meshwright.tensor.spec import Spec
 from meshwright.trace.draw_tree import current_states, drawing_from
-from meshwright.trace.eager import changed_inputs, fill_kept, replay_forward, stand_ins
+from meshwright.trace.eager import changed_inputs, replay_forward, stand_ins
 from meshwright.trace.encoding import Ref
 from meshwright.trace.inputs import is_parameter
 from meshwright.trace.kept import OutputKey
-from meshwright.trace.log import first_meta
 from meshwright.trace.run import Run
-from meshwright.trace.segment import SegmentPlan, gradient_key
-from meshwright.trace.views import remade_view
+from meshwright.trace.segment import gradient_key
 
 Gradients = dict[Ref, Tensor]
 _CHANGED = (
@@ -91,92 +83,6 @@ class Owner(Protocol):
     def note_eager_backward(self, run: Run) -> None: ...
 
 
-def run_segment(call: StepCall, owner: Owner) -> None:
-    """Run the forward program, and give the tensors that the Python holds their values."""
-    plan, run = _plan(call), call.python
-    if not plan.differentiable:
-        outputs = call.program.run(call.tensors | call.numbers())
-        with _torch.unprofiled():
-            fill_kept(run, _with_views(run, plan, _finish_forward(call, outputs), None))
-        return
-    _torch.watch_backward_inputs()
-    with torch.inference_mode(False), torch.enable_grad():
-        node = _JoinedCall(call, owner)
-        outputs = node.forward(call)
-    with torch.inference_mode(False), torch.enable_grad(), _torch.unprofiled():
-        made = _finish_forward(call, outputs)
-        if owner.state.loss_scale:  # a loop's scaling sees only the uses of sharded tensors
-            scalars = [ref for ref in plan.differentiable if ref in made and not made[ref].ndim]
-            whole = Layout.replicated(owner.state.grid, ())
-            made |= {ref: copy_of(made[ref], whole) for ref in scalars}
-        hidden = {ref: made[ref] for ref in plan.lazy}
-        made |= {ref: blank_logits(hidden[ref], first_meta(run.entries, ref)) for ref in hidden}
-        node.watch(tensors := fill_kept(run, _with_views(run, plan, made, node)))
-    for ref, head in plan.lazy.items():
-        weights = [run.inputs[weight] for weight in head.weights]
-        on_read = partial(owner.note_read_logits, run.end.key[2])
-        vars(tensors[ref])["_memory"].watcher = LazyLogits(
-            hidden[ref], weights, head.dtype, on_read
-        )
-
-
-def _plan(call: StepCall) -> SegmentPlan:
-    assert call.recording.segment is not None
-    return call.recording.segment
-
-
-def _finish_forward(call: StepCall, outputs: Mapping[OutputKey, Tensor]) -> dict[Ref, Tensor]:
-    """Make the program's writes, and return its outputs with the strides that the log has."""
-    run = call.python
-    uncounted = [call.tensors[key] for key in _plan(call).uncounted if key in call.tensors]
-    with _torch.keeping_write_counts(uncounted):
-        write_buffers(call.tensors, outputs)
-        call.write_batch(outputs)
-    run.draws.finish()
-    made = {}
-    for ref, key in _plan(call).outputs.items():
-        strides = (
-            run.kept[ref].stride() if ref in run.kept else first_meta(run.entries, ref).strides
-        )
-        made[ref] = _restrided(outputs[key], strides)
-    return made
-
-
-def _restrided(values: Tensor, strides: Sequence[int]) -> Tensor:
-    dense = strides_like(values.shape, strides)
-    if isinstance(values, ShardedTensor):
-        spec = Spec(values._spec.operand, values.device, dense)
-        return ShardedTensor(spec.conforming(values._local), spec)
-    return values.new_empty_strided(values.shape, dense).copy_(values)
-
-
-def _with_views(
-    run: Run, plan: SegmentPlan, outputs: dict[Ref, Tensor], node: _JoinedCall | None
-) -> dict[Ref, Tensor]:
-    """Make the views again, and link each output to the sources and inner tensors before it."""
-    tensors, device = run.inputs | outputs, run.inputs.device
-    tokens: dict[Ref, list[Tensor]] = {ref: [] for ref in plan.differentiable}
-    gates = []
-    for users, refs in plan.source_groups.items():
-        token = SourceGate.apply(node, refs, device, *(tensors[ref] for ref in refs))
-        gates.append(token.grad_fn)
-        for user in users:
-            tokens[user].append(token)
-    inner_tokens: dict[Ref, Tensor] = {}
-    for ref in plan.order:
-        if ref not in tensors:
-            tensors[ref] = remade_view(run.entries, ref, tensors, run.scalars)
-        elif ref in tokens:
-            linked = tokens[ref] + [inner_tokens[r] for r in plan.links[ref] if r in inner_tokens]
-            linked = linked or [torch.empty(0, device=device, requires_grad=True)]
-            tensors[ref] = Output.apply(node, ref, gates, [tensors[ref]], *linked)
-        if node is not None and ref in plan.inner:
-            inner_tokens[ref] = InnerGate.apply(node, ref, device, tensors[ref])
-        if isinstance(tensor := tensors[ref], ShardedTensor):
-            tensor._tag = order.tag_for(("output", ref.index))
-    return tensors
-
-
 @dataclass
 class _BackwardPass:
     """One backward pass through a call's nodes."""
@@ -198,11 +104,11 @@ class _BackwardPass:
             raise InexactError(_CHANGED_GRADIENT)
 
 
-class _JoinedCall:
+class JoinedCall:
     """What backward needs of one call."""
 
     def __init__(self, call: StepCall, owner: Owner) -> None:
-        self._call, self._owner, self._plan = call, owner, _plan(call)
+        self._call, self._owner, self._plan = call, owner, call.segment_plan
         inputs = call.python.inputs
         weights = {ref for ref, tensor in inputs.items() if is_parameter(tensor)}
         self._weights = set() if owner.changes_weights else weights
@@ -299,7 +205,7 @@ class _JoinedCall:
         else:
             found = self._run_backward(call, current.arrived)
             frees_graph = _torch.is_plain_backward() and not _torch.backward_keeps_graph()
-            if frees_graph and _plan(call).is_last_backward:
+            if frees_graph and call.segment_plan.is_last_backward:
                 self._free()
         grads = {ref: self._like(found.get(ref), inputs[ref]) for ref in plan.sources}
         return self._guarded(grads, current)
@@ -330,7 +236,7 @@ class _JoinedCall:
     def _run_backward(self, call: StepCall, arrived: Gradients) -> Mapping[Ref, Tensor | None]:
         if call.program.backward is None:
             return {}
-        weights = _plan(call).needed & self._weights
+        weights = call.segment_plan.needed & self._weights
         if self._saved is None or call is not self._call:
             self._saved = None
             with self._repeating(weights):
@@ -343,7 +249,7 @@ class _JoinedCall:
             (Source.TANGENT, ref.index): grad for ref, grad in arrived.items()
         }
         outputs = call.program.backward.run(call.tensors | tangents, saved=saved)
-        sources = _plan(call).sources.items()
+        sources = call.segment_plan.sources.items()
         return {ref: outputs.pop(gradient_key(ref, key), None) for ref, key in sources}
 
     @contextlib.contextmanager

@@ -21,10 +21,10 @@ from meshwright.capture.failures import cause_and_line, stops_capture
 from meshwright.errors import CommunicationError, InexactError, is_our_fault
 from meshwright.plan.parallelized import random_mode
 from meshwright.runtime.call import StepCall
-from meshwright.runtime.joined import run_segment
 from meshwright.runtime.overwrites import repeat_writes_before_backward
 from meshwright.runtime.readers import Meeting, name_of_entry, serve_first_reader
 from meshwright.runtime.request import StepRequest
+from meshwright.runtime.segment_outputs import run_segment
 from meshwright.runtime.sites import Level, RunSite
 from meshwright.tensor import order
 from meshwright.tensor.nested import replacing_tensors
@@ -153,7 +153,7 @@ class OpenSegment:
             except Exception as error:
                 obstacle = _as_obstacle(error)
         callbacks = dict(opened.tracer.callbacks.by_position) if obstacle else None
-        has_checkpoints = bool(opened.tracer.callbacks.entries_since_checkpoints())
+        has_checkpoints = opened.tracer.callbacks.first_checkpoint() is not None
         run = opened.cut(self._site.expectations)
         if run.draws.has_saved_midway and not has_checkpoints:  # the program needs none of theirs
             obstacle = obstacle or _SAVED_STATE
@@ -234,8 +234,7 @@ class OpenSegment:
         raise FinishedEagerly(replacing_tensors(run.results, tensors)) from None
 
     def call_for(self, call: StepCall, differentiated: tuple[Ref, ...]) -> StepCall | None:
-        site, run, plan = self._site, call.python, call.recording.segment
-        assert plan is not None
+        site, run, plan = self._site, call.python, call.segment_plan
         order.require(self.state.grid, 0, "the backward of a program")
         numbers = str([ref.index for ref in differentiated])
         site.check_backward(None, {"the outputs that have a gradient": numbers})

@@ -34,6 +34,7 @@ from meshwright.tensor import (
     replicated,
     selection,
 )
+from meshwright.tensor.marks import WriteMark, eager_casts
 from meshwright.tensor.sharded import (
     ShardedTensor,
     plain,
@@ -262,7 +263,7 @@ class _ByRule:
             found = prepared.prepare(op, args, kwargs, tensors, backward, wanted)
             self._cache(frozen, found)
             if found and found.is_direct and not (is_watched or has_plain or self.expands_gradient):
-                self.runners[frozen] = direct.runner(found)
+                self._add_runner(frozen, found)
         if found is None:
             return _run_replicated(op, args, kwargs)
         for index, axes in found.reductions:
@@ -272,6 +273,9 @@ class _ByRule:
         if has_plain:
             _note_plain_operands(op, args, kwargs, tensors)
         return found.run(args, kwargs, tensors, shards, local_kwargs)
+
+    def _add_runner(self, key: CallKey, found: prepared.Prepared) -> None:
+        self.runners[key] = direct.runner(found)
 
     def _cache(self, key: CallKey, found: prepared.Prepared | None) -> None:
         """Add an entry, and if the cache is full, evict one of any op.
@@ -300,7 +304,13 @@ class _ToCopy(_ByRule):
         source, copy = args[0], super().__call__(op, args, kwargs)
         if source._memory.watcher is not None and kwargs.keys() == {"dtype"}:
             source._memory.watcher.converted(source, copy)
+        if source.requires_grad and source.is_leaf and torch.is_autocast_cache_enabled():
+            eager_casts[copy] = source, WriteMark.of(source)
         return copy
+
+    def _add_runner(self, key: CallKey, found: prepared.Prepared) -> None:
+        if not found.specs[0].operand.is_weight:
+            super()._add_runner(key, found)
 
 
 _UNKNOWN: Any = object()
@@ -418,6 +428,8 @@ def _run_with_out(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     )
     if functional is None or len(outs) != 1 or not isinstance(outs[0], ShardedTensor):
         return fallback.run_replicated(op, args, kwargs)
+    if any(arg is outs[0] for arg in args) and not traits_of(functional).is_pointwise:
+        return fallback.run_replicated(op, args, kwargs)  # the kernel decides if it may overlap
     result = functional(*args, **{k: value for k, value in kwargs.items() if value is not outs[0]})
     if result.shape != outs[0].shape or result.dtype != outs[0].dtype:
         return fallback.run_replicated(op, args, kwargs)

@@ -15,6 +15,17 @@ KeyPath = tuple[Hashable, ...]
 Nested = TypeVar("Nested")
 
 
+def items_of(value: Any) -> dict[Any, Any] | None:
+    """A container's, by key, index or field name. None for a leaf."""
+    if isinstance(value, Mapping):
+        return dict(value.items())
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
+    return None
+
+
 def map_nested(value: Any, change: Callable[[KeyPath, Any], object], path: KeyPath = ()) -> Any:
     """Apply `change` to each leaf. A container in which nothing changes is not copied."""
     if isinstance(value, Tensor):
@@ -23,13 +34,7 @@ def map_nested(value: Any, change: Callable[[KeyPath, Any], object], path: KeyPa
         fields = {name: item for name, item in value._asdict().items() if name != "batch_sizes"}
         mapped = map_nested(fields, change, path)
         return value if mapped is fields else value._replace(**mapped)
-    if isinstance(value, Mapping):
-        items = dict(value.items())
-    elif isinstance(value, list | tuple):
-        items = dict(enumerate(value))
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        items = {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
-    else:
+    if (items := items_of(value)) is None:
         return change(path, value)
     changed = {key: map_nested(item, change, (*path, key)) for key, item in items.items()}
     if all(changed[key] is item for key, item in items.items()):

@@ -20,12 +20,14 @@ from torch.utils.checkpoint import CheckpointFunction
 from torch.utils.hooks import RemovableHandle
 
 from meshwright import _torch
-from meshwright.errors import CaptureError
+from meshwright.errors import CaptureError, NoBreakError
+from meshwright.tensor.nested import tensors_of
 from meshwright.trace.ambient import Ambient, ambient
 from meshwright.trace.cursor import Cursor
 from meshwright.trace.encoding import Ref, UnloggableError
 from meshwright.trace.log import NOTHING, Entry, Event, written_by
 from meshwright.trace.patches import is_stock
+from meshwright.trace.pending import Pending
 from meshwright.trace.rehearsal import Rehearsal
 from meshwright.trace.rollback import is_installed
 
@@ -33,6 +35,7 @@ Hook = Callable[..., Any]
 HAS_HOOK = "it has a hook on a gradient"
 HAS_FUNCTION = "it applies an autograd.Function of yours, or a reentrant checkpoint"
 HAS_CHECKPOINT = "it has saved-tensor hooks, or a checkpoint around code of yours or around a write"
+_SHARED_GRADIENT = "it returns a view of a tensor from outside the step as a gradient: clone it"
 _is_installed = cache(is_installed)
 _DONE, _RETURN = Event.DONE, Event.RETURN  # an enum's members are slow to look up
 
@@ -81,12 +84,12 @@ class Callbacks:
             return False
         return entry.line is None or _is_installed(entry.line.path)
 
-    def entries_since_checkpoints(self) -> list[Entry]:
-        """Those after the first callback that may have saved the state of a generator."""
+    def first_checkpoint(self) -> int | None:
+        """The position of the first callback that may have saved the state of a generator."""
         starts = [at for function, at in self._functions.items() if not is_librarys(function)]
         if self._first_pack is not None:
             starts.append(self._first_pack)
-        return self._cursor.entries[min(starts) :] if starts else []
+        return min(starts, default=None)
 
     def differentiate_segment(self) -> None:
         """Finish the log's last entry, a cut. Only libraries' functions have callbacks there."""
@@ -130,7 +133,17 @@ class Callbacks:
                 return value
             _, role, position, grad = entry.key
             callback = self._pack if role == "pack" else self.by_position[position]
-            self._return(self._call_back(grad, callback, *value))
+            returned = self._call_back(grad, callback, *value)
+            if role == "backward" or role == "hook":
+                self._check_gradients(returned)
+            self._return(returned)
+
+    def _check_gradients(self, returned: Any) -> None:
+        """Autograd may keep one as `.grad` without a copy, and clipping then writes to it."""
+        cursor = self._cursor
+        for grad in tensors_of(returned):
+            if type(grad) is Pending and cursor.root(cursor.ref_of(grad)) in cursor.inputs:
+                raise NoBreakError(_SHARED_GRADIENT)
 
     def _rehearse(self) -> Entry:
         cursor = self._cursor

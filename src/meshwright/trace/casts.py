@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from meshwright import _torch
-from meshwright.errors import NoBreakError
-from meshwright.tensor.marks import WriteMark
+from meshwright.errors import CaptureError, NoBreakError
+from meshwright.tensor.marks import WriteMark, eager_casts
 from meshwright.trace.ambient import Ambient
 from meshwright.trace.cursor import Cursor
 from meshwright.trace.encoding import Ref
@@ -76,6 +76,8 @@ class Casts:
         self._cursor = cursor
         self._cache: _Cache | None = None
         self._calls: list[Entry] = []
+        self._stale: set[int] = set()
+        """The ids of the weights that have changed since an eager op cast them."""
 
     def note(self, entry: Entry) -> None:
         """For a call under autocast, with the cache on."""
@@ -85,6 +87,12 @@ class Casts:
             self._cache, self._calls = cache, []
             if cache.is_stale:
                 raise NoBreakError(_STALE)
+            with _torch.no_function_modes():
+                casts = [*eager_casts.values()]
+                self._stale = {id(weight) for weight, mark in casts if WriteMark.of(weight) != mark}
+        inputs = self._cursor.inputs
+        if self._stale and any(id(inputs.get(ref)) in self._stale for ref in entry.operands):
+            raise CaptureError(_STALE)  # after a break, the call uses the cache itself
         self._calls.append(entry)
 
     def check_change(self, refs: Iterable[Ref]) -> None:

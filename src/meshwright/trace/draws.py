@@ -44,7 +44,7 @@ class Stream:
 
         The logged calls draw from `twin`, if there is one.
         """
-        self._generators = generators
+        self._generators, self.twin = generators, twin
         self._seed, self._earlier = generators[0].initial_seed(), earlier
         self.stand_ins: dict[bytes, int] = {}
         """States of the first generator, with their numbers in the tree."""
@@ -84,6 +84,8 @@ class Stream:
         number = self._numbers.get(_as_bytes(states))
         is_true = number is not None or self._is_true(states[0])
         self.set(self.start)
+        if self.twin is not None:
+            self.twin.set_state(self.start[0])
         self.tree.end_in(number or depths.index(max(depths)))
         if not is_true:
             raise CaptureError(_MOVED)
@@ -103,12 +105,10 @@ class Stream:
             seeded = torch.Generator(generator.device).manual_seed(self._seed).get_state()
             return any(map(state.equal, (seeded, self.start[0], *self._earlier)))
 
-    def finish(self, advanced: Sequence[torch.Generator] = ()) -> set[bytes]:
-        """After the program, which may have `advanced` other generators in place of these.
-
-        Returns the states that only stood in for those after the draws.
-        """
-        self.set([generator.get_state() for generator in advanced])
+    def finish(self) -> set[bytes]:
+        """After the program. Returns the states that only stood in for those after the draws."""
+        if self.twin is not None:
+            self.set([self.twin.get_state()])
         true_state, tree = self._states()[0], self.tree
         with _torch.untraced():
             for saved, number in self._saved:
@@ -132,8 +132,8 @@ class Draws:
         self._device, self._stand_ins = device, stand_ins
         self._found = torch.default_generator.get_state()
         self._default: Stream | None = None
-        self._explicit: dict[int, tuple[Stream, torch.Generator]] = {}
-        """By the identity of a generator: its stream, and the twin that the program uses."""
+        self._explicit: dict[int, Stream] = {}
+        """By the identities of the user's generators."""
         self._taken: list[tuple[DrawTree, int]] = []
 
     def take(self, twin: torch.Generator | None) -> tuple[int, int]:
@@ -149,8 +149,8 @@ class Draws:
         return dict(zip(calls, self._taken))
 
     def _stream_of(self, twin: torch.Generator | None) -> tuple[int, Stream]:
-        for index, (stream, each) in enumerate(self._explicit.values(), start=1):
-            if each is twin:
+        for index, stream in enumerate(self._explicit.values(), start=1):
+            if stream.twin is twin:
                 return index, stream
         if self._default is None:
             generators = [torch.default_generator]
@@ -162,11 +162,11 @@ class Draws:
 
     def twin_of(self, generator: torch.Generator) -> torch.Generator | None:
         known = self._explicit.get(_torch.generator_identity(generator))
-        return known and known[1]
+        return None if known is None else known.twin
 
     def add(self, generator: torch.Generator, twin: torch.Generator) -> None:
         self.check_state(generator)
-        self._explicit[_torch.generator_identity(generator)] = Stream([generator], [], twin), twin
+        self._explicit[_torch.generator_identity(generator)] = Stream([generator], [], twin)
 
     def check_state(self, generator: torch.Generator) -> None:
         """A generator that is about to be drawn from must not have been given a stand-in."""
@@ -176,7 +176,7 @@ class Draws:
             raise NoBreakError(_STAND_IN)  # real calls would draw from the wrong state too
 
     def _streams(self) -> list[Stream]:
-        explicit = [stream for stream, _ in self._explicit.values()]
+        explicit = list(self._explicit.values())
         return explicit if self._default is None else [*explicit, self._default]
 
     @property
@@ -186,13 +186,11 @@ class Draws:
 
     @property
     def explicit_states(self) -> list[Tensor]:
-        return [stream.start[0] for stream, _ in self._explicit.values()]
+        return [stream.start[0] for stream in self._explicit.values()]
 
     def rewind(self) -> None:
         if not self.has_begun:
             return
-        for stream, twin in self._explicit.values():
-            twin.set_state(stream.start[0])
         with _torch.untraced():
             # No mode sees `get_state`. The collector is paused, so its results are still young.
             young = [each for each in gc.get_objects(0) if type(each) is Tensor]
@@ -204,10 +202,8 @@ class Draws:
     def finish(self) -> None:
         if self.has_begun:
             self._stand_ins.clear()
-        for stream, twin in self._explicit.values():
-            self._stand_ins |= stream.finish([twin])
-        if self._default is not None:
-            self._stand_ins |= self._default.finish()
+        for stream in self._streams():
+            self._stand_ins |= stream.finish()
         self._default, self._explicit = None, {}
 
     @property

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import Grid
 from meshwright.layout.roles import AxisRole
 from meshwright.tensor.checksum import checksum
-from meshwright.tensor.marks import memory_identity
+from meshwright.tensor.marks import aliased_among
 from meshwright.tensor.sharded import ShardedTensor
 from meshwright.tensor.spec import Spec
 from meshwright.trace.encoding import Meta, Ref
@@ -100,9 +99,7 @@ class Inputs(dict[Ref, Tensor]):
         if not self.written:
             return False
         with _torch.untraced():
-            memories = {ref: memory_identity(tensor) for ref, tensor in self.items()}
-        sharers = Counter(memories.values())
-        return any(sharers[memories[ref]] > 1 for ref in self.written)
+            return not self.written.isdisjoint(aliased_among(self))
 
     def check_unchanged(self) -> None:
         """The program reads them only after the Python has ended."""

@@ -28,6 +28,7 @@ from meshwright.trace.draws import Draws
 from meshwright.trace.encoding import Number, Ref
 from meshwright.trace.inputs import Inputs, is_parameter
 from meshwright.trace.log import Entry, Event, Expectation, Key, Log
+from meshwright.trace.modes import running
 from meshwright.trace.modules import ModuleCalls
 from meshwright.trace.pending import OWN_ATTRIBUTES
 from meshwright.trace.progress import Milestone, StepProgress
@@ -177,7 +178,7 @@ class OpenRun:
         cursor.mark((Event.START, *self._batch_refs))
         if step.breaks is not None:
             step.breaks.attach(self)
-        self.modes.enter_context(self.tracer.running(step.model))
+        self.modes.enter_context(running(self.tracer, step.model))
 
     @contextlib.contextmanager
     def settling(self) -> Iterator[None]:

@@ -16,6 +16,7 @@ from torch import Tensor
 from meshwright import _torch
 from meshwright.capture.failures import ASSIGNS_DATA, READS_VALUES, TAKES_ADDRESS
 from meshwright.errors import CaptureError
+from meshwright.tensor.marks import memory_identity
 from meshwright.tensor.nested import replacing_tensors, tensors_of
 from meshwright.tensor.sharded import ShardedTensor
 from meshwright.trace.ambient import ambient
@@ -128,7 +129,7 @@ class SpecialCalls:
     def _deep_copy(self, tensor: Tensor, memo: dict[Any, Any]) -> Tensor:
         cursor = self._cursor
         root = cursor.root(cursor.ref_of(tensor))
-        memory = _torch.storage_identity(cursor.inputs[root]) if root in cursor.inputs else root
+        memory = memory_identity(cursor.inputs[root]) if root in cursor.inputs else root
         has_gradient = not isinstance(tensor, Pending) and tensor.grad is not None
         if has_gradient or (Pending, memory) in memo:
             raise CaptureError("it deep-copies views of one tensor, or a tensor with its .grad")

@@ -1,4 +1,4 @@
-"""The modes under which a step's Python runs. No kernel does: each call is looked up in the log."""
+"""The mode under which a step's Python runs. No kernel does: each call is looked up in the log."""
 
 from __future__ import annotations
 
@@ -6,30 +6,28 @@ import contextlib
 import math
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from types import FunctionType
 from typing import Any, Protocol
 
 import numpy
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from meshwright import _torch
 from meshwright._torch import dispatch_modes, function_modes, in_function_transform
 from meshwright.capture.failures import blame, cause_and_line, stops_capture, users_line
-from meshwright.capture.recorder import CALLS_COLLECTIVE, capturing, is_capturing
+from meshwright.capture.recorder import is_capturing
 from meshwright.errors import CaptureError, NoBreakError
 from meshwright.tensor.nested import tensors_of
 from meshwright.trace.ambient import Ambient, ambient, kernel_settings
 from meshwright.trace.arrays import has_arrays, with_tensors
 from meshwright.trace.backward import (
     HAS_CHECKPOINT,
-    HAS_FUNCTION,
     HAS_HOOK,
     Callbacks,
-    is_librarys,
     packs_exactly,
 )
 from meshwright.trace.calls import CallKind, as_on_real_tensors, kind_of
@@ -37,7 +35,6 @@ from meshwright.trace.casts import Casts
 from meshwright.trace.cursor import Cursor
 from meshwright.trace.draws import Draws
 from meshwright.trace.encoding import Ref, UnloggableError, scalar_at, with_builtin_atoms
-from meshwright.trace.expert_sums import unchunked_expert_sums
 from meshwright.trace.inputs import is_parameter
 from meshwright.trace.log import Entry, Event, Key, written_by
 from meshwright.trace.modules import ModuleCalls
@@ -65,9 +62,9 @@ _MAY_BREAK = (
 )
 """Calls of these kinds are refused before they have left anything in the log."""
 _NUMBERS = {int, float, numpy.float64, numpy.float32, numpy.int64, numpy.int32}
-_HIDDEN_GRADIENT = "it calls an autograd function in C++, whose backward cannot be seen"
+HIDDEN_GRADIENT = "it calls an autograd function in C++, whose backward cannot be seen"
 _WRITES_TO_LEAF = "leaf Variable that requires grad is being used in an in-place operation"
-_SCRIPT_WRITES = "it changes an activation in place from TorchScript or an extension"
+SCRIPT_WRITES = "it changes an activation in place from TorchScript or an extension"
 _CANNOT_END = "it checkpoints random ops, or differentiates inside an autograd.Function"
 _running = threading.local()
 
@@ -87,6 +84,10 @@ class BreakHandler(Protocol):
 
 def running_tracer() -> Tracer | None:
     return getattr(_running, "tracer", None)
+
+
+def set_running_tracer(tracer: Tracer | None) -> None:
+    _running.tracer = tracer
 
 
 class Tracer(TorchFunctionMode):
@@ -112,46 +113,18 @@ class Tracer(TorchFunctionMode):
         self.has_ended = False
         """After a graph break, calls run for real."""
         self.changes_weights = False
-        self._op_logger, self._unprofiled = contextlib.ExitStack(), contextlib.ExitStack()
+        self.op_logger, self.unprofiled = contextlib.ExitStack(), contextlib.ExitStack()
+        """The parts of `modes.running` that a graph break leaves early."""
         self._began_in_inference = torch.is_inference_mode_enabled()
-
-    @contextlib.contextmanager
-    def running(self, model: nn.Module) -> Iterator[None]:
-        _torch.intercept_functions(_apply)
-        _torch.report_script_errors(_note_error)
-        with contextlib.ExitStack() as stack:
-            stack.callback(setattr, _running, "tracer", running_tracer())
-            stack.callback(setattr, self, "breaks", None)  # it refers to this tracer
-            if is_capturing.get():
-                raise CaptureError("it runs a TrainStep or parallelize inside the step")
-            _running.tracer = self
-            stack.enter_context(capturing())
-            stack.enter_context(_torch.routing_calls(model, self.modules.call))
-            stack.enter_context(_torch.outside_tracing())
-            # Optimized TorchScript computes its gradients where no mode sees how.
-            stack.enter_context(torch.jit.optimized_execution(False))
-            stack.enter_context(unchunked_expert_sums())
-            stack.enter_context(self._unprofiled).enter_context(_torch.unprofiled())
-            stack.enter_context(self._op_logger).enter_context(_OpLogger(self))
-            stack.enter_context(_torch.LowestFunctionMode(self))
-            stack.callback(self.callbacks.close)
-            try:
-                yield
-            except Exception as error:
-                if _takes_for_a_leaf(error):
-                    raise CaptureError(_SCRIPT_WRITES) from error
-                if self.failure is None and not self._has_hidden_gradient():
-                    raise
-            self.check()
 
     def check(self) -> None:
         """Raise if the log is not all that the Python has done."""
         if self.failure is not None:
             raise self.failure
-        if self._has_hidden_gradient():
-            raise CaptureError(_HIDDEN_GRADIENT)
+        if self.has_hidden_gradient():
+            raise CaptureError(HIDDEN_GRADIENT)
 
-    def _has_hidden_gradient(self) -> bool:
+    def has_hidden_gradient(self) -> bool:
         """Whether real autograd has tied the result of an op to more than the log knows."""
         cursor = self.cursor
         if self.has_ended:
@@ -231,7 +204,8 @@ class Tracer(TorchFunctionMode):
         if not (self.draws.has_begun and (is_in_checkpoint or callbacks.users_code())):
             return True
         # A checkpoint's real second run needs the generators' states. Only the CPU's last is known.
-        later = callbacks.entries_since_checkpoints()
+        first = callbacks.first_checkpoint()
+        later = [] if first is None else self.cursor.entries[first:]
         if self._device_type != "cpu" and (later or is_in_checkpoint):
             return False
         return not any(entry.key[0] is Event.DRAW for entry in later)
@@ -241,12 +215,12 @@ class Tracer(TorchFunctionMode):
         self.has_ended, _running.tracer = True, None
         is_capturing.set(False)
         self.callbacks.close()
-        self._unprofiled.close()
+        self.unprofiled.close()
         if dispatch_modes() == 1 and self._is_outside_inference():
-            self._op_logger.close()
+            self.op_logger.close()
 
     def can_be_left(self) -> bool:
-        """Whether it has ended, and no mode or context is in the way of leaving `running`."""
+        """Whether it has ended, and no mode or context is in the way of leaving the run's."""
         is_alone = function_modes() == 1 and not dispatch_modes()
         return self.has_ended and is_alone and self._is_outside_inference()
 
@@ -255,8 +229,8 @@ class Tracer(TorchFunctionMode):
         return not (self._began_in_inference or torch.is_inference_mode_enabled())
 
     def note(self, error: Exception) -> None:
-        if self.failure is None and _takes_for_a_leaf(error):
-            self.failure = CaptureError(_SCRIPT_WRITES)
+        if self.failure is None and takes_for_a_leaf(error):
+            self.failure = CaptureError(SCRIPT_WRITES)
         elif self.failure is None and stops_capture(error):
             self.failure = error
 
@@ -372,14 +346,9 @@ def _runs_users_code(function: FunctionType, kind: CallKind) -> bool:
     return kind is _FOREIGN or (kind in _COMPUTING and calls_a_patch(function))
 
 
-def _takes_for_a_leaf(error: Exception) -> bool:
+def takes_for_a_leaf(error: Exception) -> bool:
     """Code that bypasses torch functions meets real autograd, to which a pending tensor is one."""
     return _WRITES_TO_LEAF in str(error) and not hasattr(error, "model_line")
-
-
-def _note_error(error: Exception) -> None:
-    if tracer := running_tracer():
-        tracer.note(error)
 
 
 def _is_transformed(args: Any) -> bool:
@@ -388,60 +357,3 @@ def _is_transformed(args: Any) -> bool:
 
 def _resumed(tracer: weakref.ref[Tracer]) -> Any:
     return _torch.LowestFunctionMode(tracer())
-
-
-class _OpLogger(_torch.DispatchMode):
-    """Logs the ops of code that no torch function shows: TorchScript, `torch.func`, extensions."""
-
-    supports_higher_order_operators = True
-
-    def __init__(self, tracer: Tracer) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._tracer = tracer
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        tracer = self._tracer
-        if tracer.has_ended:
-            return op(*args, **(kwargs or {}))
-        try:
-            with _torch.no_function_modes(), _torch.outside_function_transforms():
-                return self._log(tracer, op, args, kwargs or {})
-        except Exception as error:
-            tracer.note(error)
-            raise
-
-    def _log(self, tracer: Tracer, op: Any, args: Any, kwargs: Any) -> Any:
-        if not isinstance(op, _torch.OpOverload):
-            raise CaptureError(f"it calls {op}, which holds a graph of its own")
-        if op.namespace == "profiler" or op is torch.ops.aten.lift_fresh.default:
-            return op(*args, **kwargs)
-        if op.namespace in ("c10d", "_c10d_functional"):
-            raise CaptureError(CALLS_COLLECTIVE)
-        if op is _torch.READ_SCALAR:
-            return tracer.special.read(op, args, kwargs)
-        if _torch.in_custom_function() and any(t.requires_grad for t in tensors_of(args)):
-            raise CaptureError(_HIDDEN_GRADIENT)
-        grad, _, dtype, packs = ambient()  # autocast and autograd's saving have been done
-        may_save = packs and not op.is_view and any(t.requires_grad for t in tensors_of(args))
-        if may_save and not packs_exactly():
-            raise CaptureError(f"it has saved-tensor hooks around {op}, which Python did not call")
-        has_scalars = kind_of(op) is _ARITHMETIC
-        return tracer.call(op, args, kwargs, (grad, None, dtype, False), has_scalars, is_op=True)
-
-
-def _apply(function: Any, args: Any, kwargs: Any) -> Any:
-    """An `autograd.Function` is being applied. Outside a step it goes on as usual."""
-    tracer = running_tracer()
-    if tracer is None or _torch.is_untraced() or in_function_transform():
-        return NotImplemented
-    if saver := _torch.checkpoint_input_saver(function, args):
-        return saver
-    if tracer.is_segment and not is_librarys(function) and tracer.break_here(HAS_FUNCTION):
-        return NotImplemented
-    try:
-        tracer.cursor.encode([arg for arg in args if isinstance(arg, Tensor)])
-        tracer.special.hooks.watch()
-        return tracer.callbacks.apply(function, args, kwargs)
-    except Exception as error:
-        tracer.note(error)
-        raise
