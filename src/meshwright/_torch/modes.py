@@ -96,6 +96,12 @@ def _overrides_functions(types: tuple[Any, ...]) -> bool:
     return any(getattr(each, "__func__", each) not in harmless for each in handlers)
 
 
+def is_batched(tensor: torch.Tensor) -> bool:
+    """Whether a vmap has wrapped it. `is_grads_batched` uses an older one than `torch.func`."""
+    functorch = torch._C._functorch
+    return functorch.is_legacy_batchedtensor(tensor) or functorch.is_batchedtensor(tensor)
+
+
 def without_function_transforms(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that `torch.func` has wrapped."""
     while torch._C._functorch.is_functorch_wrapped_tensor(tensor):

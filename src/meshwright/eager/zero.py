@@ -161,12 +161,10 @@ class Gatherer:
         """Gather a bucket. If not `is_wanted`, this rank takes part only for the others' sake."""
         shards = (self.started.pop(index, None) or self._start(index))()
         if is_wanted or self.keeps_all:
-            self.ready[index] = [
-                ShardedTensor(
-                    local, member._spec.fresh(_last_gather_step(member).target, local.dtype)
-                )
-                for member, local in zip(self.buckets[index], shards, strict=True)
-            ]
+            self.ready[index] = []
+            for member, local in zip(self.buckets[index], shards, strict=True):
+                spec = member._spec.fresh(_last_gather_step(member).target, local.dtype)
+                self.ready[index].append(ShardedTensor(spec.conforming(local), spec))
 
     def _start(self, index: int) -> Finish:
         members = self.buckets[index]

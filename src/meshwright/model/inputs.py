@@ -72,7 +72,7 @@ def _shard_input(tensor: Tensor, has_samples: bool, state: Parallel) -> Tensor:
         layout = layout_of(tensor)
     if has_samples and sequence_dim is not None:
         layout = layout.sharded_along_sequence(sequence_dim)
-    return relayout(tensor, layout)
+    return relayout(tensor, layout, keeps_strides=True)
 
 
 @contextlib.contextmanager

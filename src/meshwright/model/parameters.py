@@ -23,7 +23,7 @@ from meshwright.model.precision import move_step_counts
 from meshwright.model.sharing import are_same_view, is_owned_on, sharing_groups
 from meshwright.plan.optimizers import OptimizerLike, groups_of, members_of
 from meshwright.rules.call import Operand
-from meshwright.tensor.aliases import without_repeats
+from meshwright.tensor.aliases import is_dense, without_repeats
 from meshwright.tensor.gradient_layout import GradientLayout
 from meshwright.tensor.memory import Memory, Unfilled
 from meshwright.tensor.order import tag_for
@@ -108,7 +108,7 @@ def shard_parameters(
         for key, value in state.items():
             if isinstance(value, Tensor) and value.shape == parameter.shape and key != "step":
                 if value.is_meta:  # Adagrad's sums, made along with the optimizer
-                    value = torch.full((), initial_sums[parameter]).expand(value.shape)
+                    value = torch.full_like(value, initial_sums[parameter], device=device)
                 state[key] = _sharded(value, layout, grid, device)
             elif isinstance(value, Tensor) and value.is_meta:
                 state[key] = torch.zeros_like(value, device=device)
@@ -174,7 +174,7 @@ def _can_keep_memory(parameter: Tensor, layout: Layout, device: torch.device) ->
         layout.is_replicated
         and type(parameter) is nn.Parameter
         and is_owned_on(parameter, device)
-        and parameter.is_contiguous()
+        and is_dense(parameter)
         and parameter.untyped_storage().nbytes() == parameter.nbytes
         and not parameter.is_inference()
     )
@@ -182,8 +182,7 @@ def _can_keep_memory(parameter: Tensor, layout: Layout, device: torch.device) ->
 
 def _wrap_in_place(parameter: Tensor, layout: Layout, grid: Grid) -> ShardedTensor:
     local = parameter.data
-    strides = None if local.is_contiguous() else local.stride()
-    spec = Spec(Operand(layout, local.dtype, is_weight=True), local.device, strides)
+    spec = Spec(Operand(layout, local.dtype, is_weight=True), local.device, local.stride())
     first = _from_first_rank(local, layout, grid)
     if world.rank() not in layout.grid:
         return ShardedTensor(spec.empty_local(), spec)
@@ -223,7 +222,7 @@ def _from_first_rank(tensor: Tensor, layout: Layout, grid: Grid) -> Tensor:
 def _sharded(
     tensor: Tensor, layout: Layout, grid: Grid, device: torch.device, name: str = ""
 ) -> ShardedTensor:
-    spec = Spec(Operand(layout, tensor.dtype, is_weight=True), device)
+    spec = Spec(Operand(layout, tensor.dtype, is_weight=True), device, tensor.stride())
     if tensor.is_meta:
         unfilled = Unfilled(name, _torch.write_count(tensor))
         return ShardedTensor(spec.empty_local(), spec, Memory(unfilled))

@@ -22,6 +22,7 @@ from meshwright.plan.optimizers import OptimizerLike, members_of
 from meshwright.plan.parallelized import Parallel
 from meshwright.target import target_of
 from meshwright.tensor.sharded import ShardedTensor, copy_of
+from meshwright.tensor.spec import Spec
 
 
 class Update:
@@ -167,18 +168,19 @@ class Update:
                 is_moment = isinstance(value, ShardedTensor) and value.ndim
                 if is_moment and value._spec.layout is not sharded:
                     moments[key] = copy_of(value, sharded)
-            originals.append((weight, weight._local, weight._spec))
-            weight._spec = weight._spec.relaid(sharded)
+            rows = weight._local.contiguous()
+            originals.append((weight, weight._local, rows, weight._spec))
+            weight._spec = Spec(weight._spec.relaid(sharded).operand, weight.device)
             if rank in sharded.grid:
                 peers = sharded.grid.peers(rank, AxisRole.STORAGE)
                 peers = tuple(peer for peer in peers if stored.region(peer) == stored.region(rank))
-                pieces = weight._local.split([sharded.local_shape(peer)[0] for peer in peers])
+                pieces = rows.split([sharded.local_shape(peer)[0] for peer in peers])
                 weight._local = pieces[peers.index(rank)]
                 to_gather.append((peers, list(pieces)))
         try:
             yield
         finally:
-            for weight, local, spec in originals:
+            for weight, local, _, spec in originals:
                 weight._local, weight._spec = local, spec
         gathers = [
             world.group(peers).all_gather(pieces, pieces[peers.index(rank)])
@@ -186,3 +188,6 @@ class Update:
         ]
         for gather in gathers:
             gather.wait()
+        for _, local, rows, _ in originals:
+            if rows is not local:
+                local.copy_(rows)

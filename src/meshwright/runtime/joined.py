@@ -26,8 +26,14 @@ from meshwright.plan.parallelized import Parallel, random_mode
 from meshwright.runtime.call import StepCall
 from meshwright.runtime.overwrites import Overwrite, SavedTensor
 from meshwright.runtime.segment_nodes import Guard
+from meshwright.tensor.aliases import copy_with_gaps
 from meshwright.tensor.marks import WriteMark
-from meshwright.tensor.sharded import ShardedTensor, copy_of, layout_of, plain, relayout
+from meshwright.tensor.sharded import (
+    ShardedTensor,
+    layout_of,
+    plain,
+    relayout,
+)
 from meshwright.trace.draw_tree import current_states, drawing_from
 from meshwright.trace.eager import changed_inputs, replay_forward, stand_ins
 from meshwright.trace.encoding import Ref
@@ -113,7 +119,9 @@ class JoinedCall:
         weights = {ref for ref, tensor in inputs.items() if is_parameter(tensor)}
         self._weights = set() if owner.changes_weights else weights
         """These are too large to copy, and must stay as they are until backward."""
-        self._copies = {ref: _copy(t) for ref, t in inputs.items() if ref not in self._weights}
+        self._copies = {
+            ref: copy_with_gaps(t) for ref, t in inputs.items() if ref not in self._weights
+        }
         self._to_watch = self._plan.read_by_backward - self._weights
         self._marks = {ref: WriteMark.of(tensor) for ref, tensor in inputs.items()}
         self._generators = current_states(call.python.draws.first_states)
@@ -199,7 +207,8 @@ class JoinedCall:
             return {}
         current.check_arrived()
         inputs = self._call.python.inputs
-        is_eager = current.watched or current.overwritten or torch.is_grad_enabled()
+        is_batched = any(map(_torch.is_batched, current.arrived.values()))
+        is_eager = current.watched or current.overwritten or torch.is_grad_enabled() or is_batched
         if is_eager or (call := self._owner.call_for(self._call, differentiated)) is None:
             found, _ = self._eager_gradients(current, [], [*plan.sources])
         else:
@@ -308,7 +317,8 @@ class JoinedCall:
         is_differentiated = torch.is_grad_enabled()
         with self._repeating(self._weights), torch.enable_grad():
             written = {
-                ref: _copy(self._copies[ref]) for ref in current.overwritten.keys() & self._copies
+                ref: copy_with_gaps(self._copies[ref])
+                for ref in current.overwritten.keys() & self._copies
             }
             current.inputs = stand_ins(run, run.inputs | self._copies | written)
             if is_differentiated:  # the gradient of the gradient must reach the real inputs
@@ -325,16 +335,10 @@ class JoinedCall:
 
     def _like(self, grad: Tensor | None, tensor: Tensor | None) -> Tensor | None:
         """A gradient in the form that the autograd node before `tensor` expects."""
-        if grad is None or tensor is None:
+        if grad is None or tensor is None or _torch.is_batched(grad):
             return grad
         if not isinstance(tensor, ShardedTensor):
             if isinstance(grad, ShardedTensor):
                 grad = grad.full() if torch.is_grad_enabled() else plain(grad)
             return grad.to(tensor.device)
         return grad if tensor.is_leaf else relayout(grad, layout_of(tensor).reduced())
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    if isinstance(tensor, ShardedTensor):
-        return copy_of(tensor, layout_of(tensor))
-    return tensor.detach().clone()

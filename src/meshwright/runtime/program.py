@@ -56,7 +56,7 @@ class Program:
         """The number of nodes in the graph of all ranks."""
         self.graph, self.lowering = step.lowered(world.rank())
         self._gradients = {
-            name: parameters[name]._spec.relaid(step.output_layout((Sink.GRADIENT, name)))
+            name: parameters[name]._spec.fresh(step.output_layout((Sink.GRADIENT, name)))
             for sink, name in step.outputs
             if sink is Sink.GRADIENT
         }
@@ -159,7 +159,7 @@ class Program:
             outputs = {key: shard for key, shard in made.items() if key[0] is Sink.SAVED}
             for name, spec in self._gradients.items():
                 shard = made.pop((Sink.GRADIENT, name), None)
-                shard = spec.empty_local() if shard is None else shard.contiguous()
+                shard = spec.empty_local() if shard is None else spec.conforming(shard)
                 outputs[Sink.GRADIENT, name] = ShardedTensor(shard, spec)
             return outputs | {key: self._output(key, made.get(key)) for key in self._outputs}
 

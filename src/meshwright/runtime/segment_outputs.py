@@ -17,8 +17,7 @@ from meshwright.runtime.lazy_logits import LazyLogits, blank_logits
 from meshwright.runtime.program import write_buffers
 from meshwright.runtime.segment_nodes import InnerGate, Output, SourceGate
 from meshwright.tensor import order
-from meshwright.tensor.sharded import ShardedTensor, copy_of
-from meshwright.tensor.spec import Spec
+from meshwright.tensor.sharded import ShardedTensor, copy_of, with_strides
 from meshwright.trace.eager import fill_kept
 from meshwright.trace.encoding import Ref
 from meshwright.trace.kept import OutputKey
@@ -77,8 +76,7 @@ def _finish_forward(call: StepCall, outputs: Mapping[OutputKey, Tensor]) -> dict
 def _restrided(values: Tensor, strides: Sequence[int]) -> Tensor:
     dense = strides_like(values.shape, strides)
     if isinstance(values, ShardedTensor):
-        spec = Spec(values._spec.operand, values.device, dense)
-        return ShardedTensor(spec.conforming(values._local), spec)
+        return with_strides(values, dense)
     return values.new_empty_strided(values.shape, dense).copy_(values)
 
 

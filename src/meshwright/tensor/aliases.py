@@ -20,8 +20,10 @@ from meshwright.tensor.memory import Memory, ViewOp, Watcher, replay
 from meshwright.tensor.sharded import (
     ShardedTensor,
     copy_of,
+    layout_of,
     overwrite,
     shard_of,
+    with_strides,
     wrap,
 )
 
@@ -88,6 +90,21 @@ def without_repeats(tensor: torch.Tensor, expanded: torch.Tensor) -> torch.Tenso
         if not stride and expanded.shape[dim] > 1:
             tensor = tensor.narrow(dim, 0, 1)
     return tensor
+
+
+def copy_with_gaps(tensor: torch.Tensor) -> torch.Tensor:
+    """A detached copy on which `reshape` and `contiguous` copy whenever they do on `tensor`."""
+    if isinstance(tensor, ShardedTensor):
+        return with_strides(copy_of(tensor, layout_of(tensor)), tensor.stride())
+    if is_dense(tensor):
+        return tensor.detach().clone()
+    distinct, strides = without_repeats(tensor.detach(), tensor), [1] * tensor.ndim
+    span = original_span = 1
+    for dim in sorted(range(tensor.ndim), key=tensor.stride):
+        if (size := distinct.shape[dim]) > 1:  # a gap of one element is as good as any
+            strides[dim] = span + (tensor.stride(dim) != original_span)
+            span, original_span = strides[dim] * size, tensor.stride(dim) * size
+    return distinct.new_empty_strided(distinct.shape, strides).copy_(distinct).expand(tensor.shape)
 
 
 def tied_to_base(views: Any, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:

@@ -156,7 +156,7 @@ def _align_strides(local: Kwargs, lists: Iterable[str], own_indices: list[int]) 
 
 def _result(like: ShardedTensor, layout: Layout, local: Tensor | None) -> Tensor:
     dtype = like.dtype if local is None else local.dtype
-    spec = Spec(Operand(layout, dtype, like._spec.operand.is_weight), like.device)
+    spec = like._spec.fresh(layout, dtype)
     return ShardedTensor(spec.empty_local() if local is None else spec.conforming(local), spec)
 
 

@@ -15,6 +15,7 @@ from meshwright.layout.storage import accumulation_layout, compute_layout, one_o
 from meshwright.rules.call import Operand
 from meshwright.target import target_of
 from meshwright.tensor import order, replicated
+from meshwright.tensor.aliases import is_dense
 from meshwright.tensor.sharded import ShardedTensor, copy_of, layout_of, relayout
 from meshwright.tensor.spec import Spec
 
@@ -31,10 +32,12 @@ class GradientLayout:
         self._layout, self._is_weight = leaf._spec.layout.reduced(), leaf._spec.operand.is_weight
         grid, self._tag = self._layout.grid, order.tag_of(leaf)
         self._ranks, self._spec = (grid.parent or grid).ranks, leaf._spec
+        self._strides = leaf.stride() if is_dense(leaf) else None
+        """Autograd would copy a gradient with any others."""
         self._dtype_and_device: tuple[torch.dtype, torch.device] | None = None
 
     def __call__(self, grad: Tensor | None) -> Tensor | None:
-        if grad is None:
+        if grad is None or _torch.is_batched(grad):  # vmap's are returned, not stored
             return None
         if type(grad) is Tensor:
             replicated.ledger(self._layout.grid).note("a plain gradient", grad)
@@ -49,7 +52,8 @@ class GradientLayout:
             return relayout(grad, self._layout)
         if (dtype_and_device := (grad.dtype, grad.device)) != self._dtype_and_device:
             self._dtype_and_device = dtype_and_device
-            self._spec = Spec(Operand(self._layout, grad.dtype, self._is_weight), grad.device)
+            operand = Operand(self._layout, grad.dtype, self._is_weight)
+            self._spec = Spec(operand, grad.device, self._strides)
         spec, zero = self._spec, GradientLayout.accumulates_at
         if zero is None and self._is_weight and self._postpone():
             zero = 0

@@ -7,6 +7,7 @@ to have the same values on every rank.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -196,7 +197,7 @@ class ShardedTensor(Tensor):
             spec = Spec(operand, values.device, values._spec.strides, values._spec.offset)
             local, memory = values._local, values._memory
         else:
-            spec = Spec(operand, values.device)
+            spec = Spec(operand, values.device, values.stride())
             local, memory = spec.conforming(copy_of(values, old.layout)._local), Memory(watcher)
             memory.note_write()
         Tensor.data.__set__(self, wrap(local, spec))  # type: ignore[attr-defined]
@@ -261,6 +262,18 @@ def copy_of(tensor: Tensor, target: Layout, is_activation: bool = False) -> Shar
     return copy
 
 
+def with_strides(tensor: ShardedTensor, strides: Sequence[int]) -> ShardedTensor:
+    """Outside autograd. It shares the shard, if that orders its dims as these strides do.
+
+    They may have gaps or repeats. They decide whether `reshape` and `contiguous` copy.
+    """
+    spec = Spec(tensor._spec.operand, tensor.device, strides)
+    restrided = wrap(spec.conforming(tensor._local), spec)
+    if order.active:
+        restrided._tag = order.tag_of(tensor)
+    return restrided
+
+
 def full_of(tensor: Tensor) -> Tensor:
     """The full tensor on every rank of the world, outside autograd."""
     if not isinstance(tensor, ShardedTensor):
@@ -296,7 +309,7 @@ def overwrite(tensor: ShardedTensor, local: Tensor, layout: Layout) -> None:
     tensor._memory.note_write()
 
 
-def relayout(tensor: Tensor, target: Layout) -> ShardedTensor:
+def relayout(tensor: Tensor, target: Layout, keeps_strides: bool = False) -> ShardedTensor:
     """Reshard any tensor, plain or sharded, to `target`, differentiably.
 
     A gradient is a global value like any other, so it is right in any layout. The autograd
@@ -305,27 +318,29 @@ def relayout(tensor: Tensor, target: Layout) -> ShardedTensor:
     """
     if isinstance(tensor, ShardedTensor) and layout_of(tensor) is target:
         return tensor
-    return _Relayout.apply(tensor, target)
+    return _Relayout.apply(tensor, target, keeps_strides)
 
 
 class _Relayout(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, target: Layout) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, target: Layout, keeps_strides: bool) -> Tensor:
         is_sharded = isinstance(tensor, ShardedTensor)
         ctx.source = layout_of(tensor).reduced() if is_sharded else None
         ctx.target = target
         ctx.set_materialize_grads(False)
-        return copy_of(tensor, target, is_activation=True)
+        copy = copy_of(tensor, target, is_activation=True)
+        is_alike = not keeps_strides or copy.stride() == tensor.stride()
+        return copy if is_alike else with_strides(copy, tensor.stride())
 
     @staticmethod
-    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:  # type: ignore[override]
+    def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor:  # type: ignore[override]
         return copy_of(tangent, ctx.target)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
         if grad is not None and ctx.source is not None:
-            return relayout(grad, ctx.source), None
-        return (grad.full() if isinstance(grad, ShardedTensor) else grad), None
+            return relayout(grad, ctx.source), None, None
+        return (grad.full() if isinstance(grad, ShardedTensor) else grad), None, None
 
 
 class _Full(torch.autograd.Function):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from meshwright import _torch
 from meshwright.errors import CaptureError
 from meshwright.ir.graph import Sink
-from meshwright.tensor.sharded import ShardedTensor
+from meshwright.tensor.sharded import ShardedTensor, copy_of, layout_of, with_strides
 from meshwright.trace.encoding import Meta, Ref
 from meshwright.trace.history import History
 from meshwright.trace.log import Entry, first_meta, memory_roots
@@ -99,8 +99,6 @@ def plan_kept(
             value = recorder.value_of(replay.tensors[made])
             is_large = value in recorder.derived and value.numel > _LARGEST_PLAIN
             sink = Sink.RESULT if is_large and id(run.kept[ref]) not in buffers else Sink.KEPT
-            if sink is Sink.RESULT and is_view and not replay.tensors[made].is_contiguous():
-                raise CaptureError("it keeps views of one large, permuted tensor: clone them")
             add_output(made, sink, replay.tensors[made])
     return plan
 
@@ -129,13 +127,15 @@ def _as_views(run: Run, views: Sequence[Ref], known: dict[Ref, Tensor]) -> dict[
 
 def _copied(values: Tensor, pending: Tensor | None) -> Tensor:
     """With its dims in the order in memory that they have on one device."""
-    if pending is None or pending.is_contiguous() or isinstance(values, ShardedTensor):
+    if pending is None or pending.is_contiguous():
         return values.clone()
+    if isinstance(values, ShardedTensor):
+        return with_strides(copy_of(values, layout_of(values)), pending.stride())
     like = torch.empty_strided(pending.shape, pending.stride(), dtype=values.dtype, device="meta")
     return torch.empty_like(like, device=values.device).copy_(values)
 
 
 def _with_strides(values: Tensor, meta: Meta) -> Tensor:
-    if isinstance(values, ShardedTensor):  # it is contiguous
-        return values
+    if isinstance(values, ShardedTensor):
+        return with_strides(values, meta.strides)
     return values.new_empty_strided(meta.shape, meta.strides).copy_(values)

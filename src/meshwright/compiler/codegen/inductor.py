@@ -47,7 +47,14 @@ def _is_compute(node: Node) -> bool:
     if isinstance(node.op, Builtin) or node.has_dispatched_tokens:
         return node.op is Builtin.RESHARD
     is_known = node.op.namespace in ("aten", "meshwright") and not node.traits.waits_for_values
-    return bool(node.made) and not node.draws and is_known
+    return bool(node.made) and not node.draws and is_known and not _floors_a_quotient(node)
+
+
+def _floors_a_quotient(node: Node) -> bool:
+    """Inductor rounds the quotient first, so that its 0.5 // 0.1 is 5 and not 4."""
+    is_floor_divide = _torch.op_name(node.op) == "floor_divide"
+    floors = is_floor_divide or node.kwargs.get("rounding_mode") == "floor"
+    return floors and node.made[0].dtype.is_floating_point
 
 
 def gather_compute(graph: Graph, setup: Setup) -> list[list[Node]]:
