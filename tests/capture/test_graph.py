@@ -10,7 +10,7 @@ from torch import nn
 import meshwright as mw
 import zoo
 from compiling import captured, compiled, listing
-from meshwright.capture.fakes import FakeResults
+from meshwright.capture import recorder
 from meshwright.capture.graph_key import graph_of, key_of
 from meshwright.ir.graph import Builtin, Role, Sink
 from meshwright.ir.verifier import verify_graph
@@ -112,5 +112,5 @@ def test_the_verifier_refuses_a_builtin_whose_layouts_do_not_fit(op):
 @pytest.mark.parametrize("name", ["llama", "gpt2", "t5", "resnet"])
 def test_remembered_results_give_the_graph_of_the_fake_mode(name, monkeypatch):
     remembered = key_of(captured(zoo.build(name), zoo.batch(name)))
-    monkeypatch.setattr(FakeResults, "run", lambda self, op, args, kwargs: op(*args, **kwargs))
+    monkeypatch.setattr(recorder, "run_on_fakes", lambda _, op, args, kwargs: op(*args, **kwargs))
     assert key_of(captured(zoo.build(name), zoo.batch(name))) == remembered

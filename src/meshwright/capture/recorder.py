@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from meshwright import _torch
 from meshwright.capture.aliasing import Alias, check_overlap, check_result_type, functional_twin
 from meshwright.capture.conditions import Condition
-from meshwright.capture.fakes import FakeResults
 from meshwright.errors import CaptureError
 from meshwright.ir.graph import Graph, ModuleCall, Node, Role, Source, Value
 from meshwright.rules.call import bind, leaves, map_leaves, written_arguments
 from meshwright.rules.table import rewrite_for, traits_of
+from meshwright.tensor.fakes import run_on_fakes
 
 aten = torch.ops.aten
 is_capturing = ContextVar("is_capturing", default=False)
@@ -64,7 +64,6 @@ class Recorder(_torch.DispatchMode):
     def __init__(self, fake_mode: Any, module_names: Mapping[nn.Module, str] | None = None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.graph, self.fake_mode = Graph(), fake_mode
-        self._results = fake_mode and FakeResults(fake_mode)
         self.externals: dict[int, Tensor] = {}
         """Real tensors that no one has declared, such as an index list's. Keys count down."""
         self.role, self.modules = Role.FORWARD, [""]
@@ -221,7 +220,9 @@ class Recorder(_torch.DispatchMode):
         return returned
 
     def _run(self, op: Any, args: Any, kwargs: Any) -> Any:
-        return self._results.run(op, args, kwargs) if self._results else op(*args, **kwargs)
+        if self.fake_mode:
+            return run_on_fakes(self.fake_mode, op, args, kwargs)
+        return op(*args, **kwargs)
 
     def _answer(self, scalar: Value) -> Any:
         if self.answers:

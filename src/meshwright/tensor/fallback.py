@@ -26,6 +26,7 @@ from meshwright.rules.gathered import sharded_as
 from meshwright.rules.native_random import draw_key, reseeded
 from meshwright.rules.table import rule_for, traits_of
 from meshwright.tensor import aliases, order
+from meshwright.tensor.fakes import fake_grouped_mm, run_on_fakes
 from meshwright.tensor.sharded import (
     ShardedTensor,
     copy_of,
@@ -82,9 +83,9 @@ def fake_results(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     with _torch.outside_tracing(), _torch.quiet_fakes(), _fake_mode():
         fake_args, fake_kwargs = map_leaves(Tensor, fake, args, kwargs)
         try:
-            if op is torch.ops.aten._grouped_mm.default:
-                return _grouped_shape(fake_args[0], fake_args[1], bind(op, fake_args, fake_kwargs))
-            return op(*fake_args, **fake_kwargs)
+            if op is torch.ops.aten._grouped_mm.default:  # only the shards need be aligned
+                return fake_grouped_mm(**bind(op, fake_args, fake_kwargs))
+            return run_on_fakes(_fake_mode(), op, fake_args, fake_kwargs)
         except RuntimeError as error:
             if op.namespace == "aten" or isinstance(error, _torch.NEEDS_VALUES):
                 raise
@@ -92,15 +93,6 @@ def fake_results(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
                 f"cannot work out the shapes that {op} returns. An op with a sharding rule also "
                 f"needs torch.library.register_fake. The attempt gave: {error}"
             ) from error
-
-
-def _grouped_shape(left: Tensor, right: Tensor, arguments: Kwargs) -> Tensor:
-    """PyTorch's own shape function takes only bf16, though the CPU kernel takes more."""
-    groups = [len(left)] if left.ndim == 3 else [len(arguments["offs"])]
-    shape = [left.shape[-2], right.shape[-1]]
-    if left.ndim == right.ndim:
-        shape = groups + shape
-    return left.new_empty(shape, dtype=arguments["out_dtype"])
 
 
 @cache

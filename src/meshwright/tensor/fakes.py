@@ -11,6 +11,7 @@ from meshwright import _torch
 from meshwright.rules.call import bind, written_arguments
 from meshwright.rules.table import traits_of
 
+_MOST_KNOWN = 20_000
 _OWN_KEYS = {int, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
 
 
@@ -22,36 +23,34 @@ class _Geometry(NamedTuple):
     device: torch.device
 
 
-class FakeResults:
-    """For one capture. The fake mode's own cache is several times slower."""
-
-    def __init__(self, mode: Any) -> None:
-        self._mode = mode
-        self._known: dict[Any, tuple[_Geometry, bool] | None] = {}
-
-    def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if op is torch.ops.aten._grouped_mm.default and args[0].dtype != torch.bfloat16:
-            return _grouped_mm(**bind(op, args, kwargs))
-        if op is torch.ops.aten._thnn_fused_lstm_cell.default and len(args) == 3:
-            bias = args[0].new_empty(args[0].shape[1])  # the fake kernel fails without them
-            args = (*args, bias, bias)
-        if traits_of(op).is_impure and not (_torch.schema_of(op).returns or written_arguments(op)):
-            return None  # such an op seldom has a fake kernel, and needs none
-        is_symbolic = self._mode.shape_env is not None
-        key = None if is_symbolic else _key([*args, *kwargs, *kwargs.values()])
-        if key is None:
-            return op(*args, **kwargs)
-        key = id(op), torch.get_default_dtype(), key
-        if (known := self._known.get(key)) is not None:
-            geometry, is_view = known
-            return _torch.make_fake(self._mode, *geometry, args[0] if is_view else None)
-        result = op(*args, **kwargs)
-        if key not in self._known:
-            self._known[key] = None if written_arguments(op) else _described(result, args)
-        return result
+_known: dict[Any, tuple[_Geometry, bool] | None] = {}
+"""The fake mode's own cache is several times slower."""
 
 
-def _grouped_mm(self: Tensor, mat2: Tensor, offs: Any, out_dtype: Any, **_: Any) -> Tensor:
+def run_on_fakes(mode: Any, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if op is torch.ops.aten._grouped_mm.default and args[0].dtype != torch.bfloat16:
+        return fake_grouped_mm(**bind(op, args, kwargs))
+    if op is torch.ops.aten._thnn_fused_lstm_cell.default and len(args) == 3:
+        bias = args[0].new_empty(args[0].shape[1])  # the fake kernel fails without them
+        args = (*args, bias, bias)
+    if traits_of(op).is_impure and not (_torch.schema_of(op).returns or written_arguments(op)):
+        return None  # such an op seldom has a fake kernel, and needs none
+    may_remember = mode.shape_env is None and op.namespace == "aten"  # others may be redefined
+    key = _key([*args, *kwargs, *kwargs.values()]) if may_remember else None
+    if key is None:
+        return op(*args, **kwargs)
+    key = id(op), torch.get_default_dtype(), _torch.allowed_kernels(), key
+    if (known := _known.get(key)) is not None:
+        geometry, is_view = known
+        return _torch.make_fake(mode, *geometry, args[0] if is_view else None)
+    result = op(*args, **kwargs)
+    if len(_known) >= _MOST_KNOWN:
+        _known.clear()
+    _known[key] = None if written_arguments(op) else _described(result, args)
+    return result
+
+
+def fake_grouped_mm(self: Tensor, mat2: Tensor, offs: Any, out_dtype: Any, **_: Any) -> Tensor:
     """The kernels take any float, but the fake one only bf16."""
     shape = [self.shape[-2], mat2.shape[-1]]
     if self.ndim == mat2.ndim:
