@@ -139,7 +139,8 @@ def test_inductor_keeps_roundings_and_nans():
     def loss_fn(model, x):
         z = model(x).tanh()
         error, nans = (z - z.bfloat16().float()).abs().sum(), (z.log() * 0).isnan().sum()
-        return 100 * error + z.sum() * nans
+        bins = (x.abs().clamp(max=0.5).exp().log().round(decimals=1) // 0.1).mean()
+        return 100 * error + z.sum() * (nans + bins)
 
     def layer():
         torch.manual_seed(0)

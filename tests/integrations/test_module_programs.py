@@ -45,6 +45,16 @@ def _check(script, axes, plan=None, *args):
         torch.testing.assert_close(actual, expected, **TOLERANCE)
 
 
+def _takes_a_jacobian(axes, plan):
+    torch.manual_seed(0)
+    model = _accelerator(axes, plan).prepare(nn.Sequential(nn.Linear(6, 5), nn.Tanh()))
+    return whole(torch.autograd.functional.jacobian(model, torch.randn(3, 6), vectorize=True))
+
+
+def test_batched_gradients_pass_through_a_program():
+    _check(_takes_a_jacobian, {"dp": 2})
+
+
 def _distills(axes, plan):
     accelerator, losses = _accelerator(axes, plan), []
     student, teacher = zoo.build("llama"), zoo.build("qwen2").eval()

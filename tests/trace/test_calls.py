@@ -633,6 +633,18 @@ def test_a_prediction_keeps_objects_that_are_no_containers():
     assert tags == {"a"}
 
 
+def test_predictions_that_view_each_other_still_do():
+    class Pooling(nn.Linear):
+        def forward(self, x):
+            hidden = super().forward(x)
+            return hidden.T[1], hidden, hidden
+
+    column, hidden, again = static_step(Pooling(4, 3), None).predict(BATCHES[0])
+    assert again is hidden and column.all()
+    hidden.zero_()
+    assert not column.any()
+
+
 def test_a_backward_inside_an_evaluation_adds_to_the_gradients():
     def loss_fn(model, x):
         with torch.enable_grad():

@@ -279,6 +279,7 @@ def hooks_in_a_weight(world, model, x):
 
 
 REFUSED = {
+    "conjugate": lambda world, model, x: model(x) * CONJUGATE.resolve_conj().mul_(2).imag,
     "as a gradient": hooks_in_a_weight,
     "had not run yet": forks_the_generator,
     "generator in another thread": lambda w, m, x: m(x) * torch.rand(3) + in_thread(torch.rand, 3),
@@ -296,6 +297,7 @@ REFUSED = {
     "TorchScript or an extension": falls_back_from_a_script,
 }
 MARKED = torch.ones(3).as_subclass(Marked)
+CONJUGATE = torch.tensor(1j).conj()
 SPARES = torch.zeros(3), torch.ones(3)
 
 

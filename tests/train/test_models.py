@@ -12,6 +12,7 @@ from covering import covering
 from oracle import (
     CLIP,
     assert_same,
+    check_script,
     check_zoo,
     loop_step,
     parallel_run,
@@ -136,6 +137,29 @@ def test_data_parallel_ranks_share_the_update(axes, options):
     for actual, _ in results:
         assert_same(actual, expected)
     assert sum(share for _, share in results) == pytest.approx(1)
+
+
+def hooks_into_the_update(setting):
+    model = wide()
+    optimizer, weight = adamw(model), model[0].weight
+    train, seen = setting.prepare(model, optimizer, None, squared), []
+
+    def decay(*_):
+        weight.data = weight.data * 0.9
+        seen.append(weight.detach())
+
+    def clamp(*_):
+        seen[-1] = seen[-1].clamp_(max=0.04).clone()
+        weight.data = weight.data.clamp(min=-0.04)
+
+    optimizer.register_step_pre_hook(decay)
+    optimizer.register_step_post_hook(clamp)
+    batches = torch.randn(3, 5, 301, generator=torch.Generator().manual_seed(0))
+    return [train(batch) for batch in batches], seen, weight
+
+
+def test_hooks_around_a_shared_update_see_whole_weights():
+    check_script(hooks_into_the_update, {"dp": 2}, mode="static")
 
 
 def pooled():

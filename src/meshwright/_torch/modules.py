@@ -117,3 +117,10 @@ def without_weak_weights(model: torch.nn.Module) -> Iterator[None]:
         for layer in layers:
             layer._init_flat_weights()
         cudnn.enabled = enabled
+
+
+def prepend_step_post_hook(optimizer: torch.optim.Optimizer, hook: Callable[..., None]) -> Any:
+    """Returns its handle."""
+    handle = optimizer.register_step_post_hook(hook)
+    optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)  # type: ignore[attr-defined]
+    return handle

@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
 from meshwright.comm import world
 from meshwright.errors import MeshwrightError
-from meshwright.layout.roles import AxisRole
-from meshwright.layout.storage import update_layout
 from meshwright.model.accumulation import reduce_gradients
 from meshwright.model.gradients import gradient_norm, optimized_parameters, scale_gradients
 from meshwright.model.inputs import in_train_step, setting
 from meshwright.model.precision import check_overflow
+from meshwright.model.shared_update import sharing_updates
 from meshwright.model.unused import UnusedGradients
 from meshwright.placement.arrange import shards_update
 from meshwright.plan.optimizers import OptimizerLike, members_of
 from meshwright.plan.parallelized import Parallel
 from meshwright.target import target_of
-from meshwright.tensor.sharded import ShardedTensor, copy_of
-from meshwright.tensor.spec import Spec
 
 
 class Update:
@@ -56,7 +52,9 @@ class Update:
         target = target_of(state.device)
         self.overlaps = target.is_gpu or world.group(state.grid.ranks).is_asynchronous(state.device)
         """Whether the mesh's collectives go on while its ranks compute."""
-        self.is_shared = static and all(shards_update(k, target, self.overlaps) for k in kinds)
+        may_share = all(shards_update(kind, target, self.overlaps) for kind in kinds)
+        self._sharers = members if may_share else []  # a trainer's own step makes the gradients
+        self.is_shared = static and may_share
         """Whether ranks that hold the same large weight each update some of its rows."""
         self.seed = torch.ones((), dtype=torch.float64, device=state.device)
         """The weight of a batch that is one of several, times the loss scale."""
@@ -146,48 +144,6 @@ class Update:
         autocast = torch.autocast(self.state.device.type, enabled=False)
         # An ordinary loop's hook would check for overflow once more.
         checked = setting(in_train_step, self.state.loss_scale is not None)
-        with autocast, checked, self._weights_sharded_like_gradients(self.optimizer):
+        with autocast, checked, sharing_updates(self._sharers):
             self.optimizer.step()
         vars(self.optimizer).pop("found_inf", None)  # `check_overflow` set it for this step
-
-    @contextlib.contextmanager
-    def _weights_sharded_like_gradients(self, optimizer: OptimizerLike) -> Iterator[None]:
-        """Inside, a weight whose gradient came in ZeRO-1's layout has that layout too.
-
-        Each rank updates its own rows in place, and they are all-gathered afterwards.
-        """
-        rank, originals, to_gather = world.rank(), [], []
-        for weight in self.parameters:
-            if not (isinstance(weight, ShardedTensor) and isinstance(weight.grad, ShardedTensor)):
-                continue
-            stored, sharded = weight._spec.layout, weight.grad._spec.layout
-            if sharded is stored or sharded is not update_layout(stored, weight.itemsize):
-                continue
-            moments = optimizer.state.get(weight, {})
-            for key, value in moments.items():
-                is_moment = isinstance(value, ShardedTensor) and value.ndim
-                if is_moment and value._spec.layout is not sharded:
-                    moments[key] = copy_of(value, sharded)
-            rows = weight._local.contiguous()
-            originals.append((weight, weight._local, rows, weight._spec))
-            weight._spec = Spec(weight._spec.relaid(sharded).operand, weight.device)
-            if rank in sharded.grid:
-                peers = sharded.grid.peers(rank, AxisRole.STORAGE)
-                peers = tuple(peer for peer in peers if stored.region(peer) == stored.region(rank))
-                pieces = rows.split([sharded.local_shape(peer)[0] for peer in peers])
-                weight._local = pieces[peers.index(rank)]
-                to_gather.append((peers, list(pieces)))
-        try:
-            yield
-        finally:
-            for weight, local, _, spec in originals:
-                weight._local, weight._spec = local, spec
-        gathers = [
-            world.group(peers).all_gather(pieces, pieces[peers.index(rank)])
-            for peers, pieces in to_gather
-        ]
-        for gather in gathers:
-            gather.wait()
-        for _, local, rows, _ in originals:
-            if rows is not local:
-                local.copy_(rows)

@@ -20,11 +20,8 @@ from meshwright.runtime.recording import Compiled, Recording
 from meshwright.tensor.checksum import checksum
 from meshwright.tensor.marks import aliased_among
 from meshwright.tensor.nested import replacing_tensors
-from meshwright.tensor.sharded import ShardedTensor, with_strides
-from meshwright.trace.encoding import Ref
 from meshwright.trace.inputs import is_parameter
-from meshwright.trace.kept import OutputKey
-from meshwright.trace.log import first_meta
+from meshwright.trace.kept import OutputKey, as_on_one_device
 from meshwright.trace.run import Run
 from meshwright.trace.segment import SegmentPlan
 
@@ -125,12 +122,5 @@ class StepCall:
         self.write_batch(outputs)
         if python.kept or recording.kept.outputs or recording.kept.histories:
             recording.kept.fill(python, outputs)
-        results = map(self._as_logged, python.end.key[1], map(outputs.get, recording.returned))
+        results = as_on_one_device(python, [outputs[key] for key in recording.returned])
         return replacing_tensors(python.results, results)
-
-    def _as_logged(self, ref: Ref, result: Any) -> Tensor:
-        """With the strides that it has on one device."""
-        if not isinstance(result, ShardedTensor):
-            return result
-        meta = first_meta(self.python.entries, ref)
-        return with_strides(result, meta.strides) if meta.shape == result.shape else result

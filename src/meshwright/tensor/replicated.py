@@ -101,6 +101,8 @@ class Ledger:
         """Add a tensor's sketch. `name` must be the same on every rank."""
         if not self.is_on or tensor.is_meta or tensor.layout != torch.strided:
             return
+        if _torch.is_batched(tensor):  # it has no memory of its own
+            return
         is_rounded = tensor.is_floating_point() or tensor.is_complex()
         tolerance = max(4 * torch.finfo(tensor.dtype).eps, 1e-5) if is_rounded else 1e-12
         key = _EntryKey(f"{name} ({tensor.dtype} {list(tensor.shape)})", advice, tolerance, part)

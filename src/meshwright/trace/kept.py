@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap, Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +16,7 @@ from meshwright.ir.graph import Sink
 from meshwright.tensor.sharded import ShardedTensor, copy_of, layout_of, with_strides
 from meshwright.trace.encoding import Meta, Ref
 from meshwright.trace.history import History
-from meshwright.trace.log import Entry, first_meta, memory_roots
+from meshwright.trace.log import Entry, first_meta, maker_of, memory_roots
 from meshwright.trace.pending import fill
 from meshwright.trace.replay import Replay
 from meshwright.trace.run import Run
@@ -108,6 +108,30 @@ def reshaped_in_place(entries: Sequence[Entry], roots: Mapping[Ref, Ref]) -> set
     metas = {ref: meta for entry in entries for ref, meta in zip(entry.refs, entry.metas)}
     changes = (change for entry in entries for change in entry.changed)
     return {roots.get(ref, ref) for ref, meta in changes if meta.strides != metas[ref].strides}
+
+
+@torch.no_grad()
+def as_on_one_device(run: Run, results: Sequence[Tensor]) -> list[Tensor]:
+    """The tensors that a step returns, with their strides, and as views where one is another's."""
+    refs, known = run.end.key[1], {}
+    for ref, result in zip(refs, results, strict=True):
+        if isinstance(result, ShardedTensor):
+            meta = first_meta(run.entries, ref)
+            known[ref] = _with_strides(result, meta) if meta.shape == result.shape else result
+    if len(known) > 1 and (views := [r for r in known if known.keys() & _bases(run.entries, r)]):
+        roots = memory_roots(run.entries)
+        reshaped = reshaped_in_place(run.entries, roots)
+        views = [ref for ref in views if roots[ref] not in reshaped]
+        known |= _as_views(run, views, {ref: known[ref] for ref in known if ref not in views})
+    return [known.get(ref, result) for ref, result in zip(refs, results, strict=True)]
+
+
+def _bases(entries: Sequence[Entry], ref: Ref) -> Iterator[Ref]:
+    """The tensor of which it is a view, and so on."""
+    entry = entries[maker_of(entries, ref)]
+    if entry.outcome.made[ref.index - entry.count].base is not None:
+        yield (base := base_of(entries, ref))
+        yield from _bases(entries, base)
 
 
 def _as_views(run: Run, views: Sequence[Ref], known: dict[Ref, Tensor]) -> dict[Ref, Tensor]:

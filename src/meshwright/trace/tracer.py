@@ -65,6 +65,7 @@ _NUMBERS = {int, float, numpy.float64, numpy.float32, numpy.int64, numpy.int32}
 HIDDEN_GRADIENT = "it calls an autograd function in C++, whose backward cannot be seen"
 _WRITES_TO_LEAF = "leaf Variable that requires grad is being used in an in-place operation"
 SCRIPT_WRITES = "it changes an activation in place from TorchScript or an extension"
+_WRITES_CONJUGATE = "it writes to a conjugate view from outside the step: clone that first"
 _CANNOT_END = "it checkpoints random ops, or differentiates inside an autograd.Function"
 _running = threading.local()
 
@@ -292,7 +293,11 @@ class Tracer(TorchFunctionMode):
     def _before_change(self, refs: Sequence[Ref]) -> None:
         self.casts.check_change(refs)
         inputs, roots = self.cursor.inputs, map(self.cursor.root, refs)
-        self.changes_weights |= any(is_parameter(inputs[ref]) for ref in roots if ref in inputs)
+        for tensor in [inputs[ref] for ref in roots if ref in inputs]:
+            self.changes_weights |= is_parameter(tensor)
+            with _torch.no_function_modes():
+                if tensor.is_conj() or tensor.is_neg():  # the log takes its copies for itself
+                    raise NoBreakError(_WRITES_CONJUGATE)
 
     def _check_segment_call(self, entry: Entry, settings: Ambient) -> None:
         """Break before a call that would make all of the segment run eagerly."""

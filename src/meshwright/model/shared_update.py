@@ -1,0 +1,72 @@
+"""Ranks that hold the same large weight each update some of its rows, and then all-gather them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from torch.optim import Optimizer
+
+from meshwright import _torch
+from meshwright.comm import world
+from meshwright.layout.roles import AxisRole
+from meshwright.layout.storage import update_layout
+from meshwright.model.gradients import optimized_parameters
+from meshwright.tensor.sharded import ShardedTensor, copy_of
+from meshwright.tensor.spec import Spec
+
+
+@contextlib.contextmanager
+def sharing_updates(optimizers: Sequence[Optimizer]) -> Iterator[None]:
+    """Around their steps. The user's hooks and wrappers of `step` see whole weights."""
+    with contextlib.ExitStack() as hooks, contextlib.ExitStack() as sharded:
+
+        def before(optimizer: Optimizer, *_: object) -> None:
+            sharded.enter_context(_sharded_like_gradients(optimizer))
+
+        for optimizer in optimizers:
+            hooks.enter_context(optimizer.register_step_pre_hook(before))
+            hooks.enter_context(
+                _torch.prepend_step_post_hook(optimizer, lambda *_: sharded.close())
+            )
+        yield
+
+
+@contextlib.contextmanager
+def _sharded_like_gradients(optimizer: Optimizer) -> Iterator[None]:
+    """Inside, a weight whose gradient came in ZeRO-1's layout has that layout too."""
+    rank, originals, to_gather = world.rank(), [], []
+    for weight in optimized_parameters(optimizer):
+        if not (isinstance(weight, ShardedTensor) and isinstance(weight.grad, ShardedTensor)):
+            continue
+        stored, sharded = weight._spec.layout, weight.grad._spec.layout
+        if sharded is stored or sharded is not update_layout(stored, weight.itemsize):
+            continue
+        moments = optimizer.state.get(weight, {})
+        for key, value in moments.items():
+            is_moment = isinstance(value, ShardedTensor) and value.ndim
+            if is_moment and value._spec.layout is not sharded:
+                moments[key] = copy_of(value, sharded)
+        rows = weight._local.contiguous()
+        originals.append((weight, weight._local, rows, weight._spec))
+        weight._spec = Spec(weight._spec.relaid(sharded).operand, weight.device)
+        if rank in sharded.grid:
+            peers = sharded.grid.peers(rank, AxisRole.STORAGE)
+            peers = tuple(peer for peer in peers if stored.region(peer) == stored.region(rank))
+            pieces = rows.split([sharded.local_shape(peer)[0] for peer in peers])
+            weight._local = pieces[peers.index(rank)]
+            to_gather.append((peers, list(pieces)))
+    try:
+        yield
+    finally:
+        for weight, local, _, spec in originals:
+            weight._local, weight._spec = local, spec
+    gathers = [
+        world.group(peers).all_gather(pieces, pieces[peers.index(rank)])
+        for peers, pieces in to_gather
+    ]
+    for gather in gathers:
+        gather.wait()
+    for _, local, rows, _ in originals:
+        if rows is not local:
+            local.copy_(rows)
