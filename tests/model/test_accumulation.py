@@ -101,3 +101,23 @@ def test_a_gradient_that_is_cleared_unused_is_reported_once(static, habit, is_lo
     for reports in run_ranks(2, _reports, static, habit):
         assert len(reports) == is_lost
         assert all("had used: 1.weight, 1.bias." in report for report in reports)
+
+
+def _sums_of_ones(static):
+    model = torch.nn.Linear(3, 2, bias=False).bfloat16()
+    model.weight.grad_dtype = torch.float32
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    mw.parallelize(model, optimizer, mw.Mesh(dp=2))
+    step = mw.TrainStep(model, optimizer, lambda model, x: model(x).sum(), static=static)
+    for value in (512, 1, 1):  # bf16 has no 513
+        step.backward(torch.tensor([[value] * 3, [0] * 3, [0] * 3]).bfloat16())
+    total = model.weight.grad.full()
+    step.update()
+    return total, step.grad_norm
+
+
+@pytest.mark.parametrize("static", [True, False])
+def test_gradients_add_up_in_a_weights_grad_dtype(static):
+    for total, norm in run_ranks(2, _sums_of_ones, static):
+        torch.testing.assert_close(total, torch.full((2, 3), 514.0))
+        torch.testing.assert_close(norm, total.norm())

@@ -138,6 +138,8 @@ def what_cannot_be_right_is_refused():
         (lambda: torch.neg(tensor, out=tensor.new_empty(0)), "resize"),
         (lambda: tensor.set_(tensor * 2), "set_"),
         (tensor.to_sparse, "sparse"),
+        (tensor.share_memory_, "address"),
+        (lambda: torch.from_dlpack(tensor), "address"),
     ]:
         with pytest.raises(mw.MeshwrightError, match=message):
             attempt()

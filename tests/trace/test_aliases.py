@@ -4,6 +4,7 @@ import math
 from functools import partial
 from types import SimpleNamespace
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -134,6 +135,7 @@ HABITS = {
     "two numbers before one backward": calls_with_several_numbers,
     "lerp to the end": logging(lambda step, x: (x + 1e9).lerp(x, min(0.3 * step + 0.1, 1.0))),
     "a wrapped number": logging(lambda step, x: torch.tensor(199, dtype=torch.uint8) < 100 * step),
+    "a NumPy bool": logging(lambda step, x: (x > 0) * numpy.bool_(step % 2) + (x > 1)),
     "a huge number": logging(lambda step, x: x * (2 ** (60 + step) - 1)),
 }
 

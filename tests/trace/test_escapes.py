@@ -14,6 +14,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import meshwright as mw
@@ -264,7 +265,25 @@ def falls_back_from_a_script(world, model, x):
     return hidden
 
 
+def rounds_below_autograd(world, model, x):
+    class Rounding(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **(kwargs or {}))
+            return (result * 8).round() / 8 if op is torch.ops.aten.addmm.default else result
+
+    with Rounding():
+        return model(x)
+
+
+def applies_a_function(world, model, x):
+    hidden = model((x * 1).apply_(abs)) * world.square[0]
+    world.square.apply_(lambda value: value / 2)
+    return hidden
+
+
 BREAKING = {
+    "TorchDispatchMode": rounds_below_autograd,
+    "apply_": applies_a_function,
     "draws something else": draws_twice_from_one_state,
     "inference mode": lambda world, model, x: model(x) + model(x).is_inference(),
     "deep-copies views": lambda w, model, x: model(x) + copy.deepcopy([w.counter, w.view])[1],

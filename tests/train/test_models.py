@@ -1,5 +1,7 @@
 """Unmodified models on dp x tp meshes, as static programs, against plain PyTorch."""
 
+from functools import partial
+
 import pytest
 import torch
 import transformers
@@ -154,6 +156,7 @@ def hooks_into_the_update(setting):
 
     optimizer.register_step_pre_hook(decay)
     optimizer.register_step_post_hook(clamp)
+    optimizer.step = partial(optimizer.step, closure=decay)
     batches = torch.randn(3, 5, 301, generator=torch.Generator().manual_seed(0))
     return [train(batch) for batch in batches], seen, weight
 

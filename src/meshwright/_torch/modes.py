@@ -32,6 +32,12 @@ def untraced() -> Iterator[None]:
         yield
 
 
+def dispatch_mode_packages() -> set[str]:
+    """Those that have defined the modes which are on."""
+    modes = _python_dispatch._get_current_dispatch_mode_stack()
+    return {type(mode).__module__.partition(".")[0] for mode in modes}
+
+
 class LowestFunctionMode:
     """Inside, `mode` is on. If it was not, it sees calls as all other modes have left them."""
 

@@ -125,7 +125,7 @@ def _reshard_gradients(steps: Mapping[Tensor, ReshardStep], in_place: bool) -> N
 
     def kind(parameter: Tensor) -> Hashable:
         step = steps[parameter]
-        return step.move, step.axis, step.source.grid, parameter.dtype
+        return step.move, step.axis, step.source.grid, _gradient(parameter).dtype
 
     def finish(bucket: list[Tensor], wait: Finish) -> None:
         for parameter, shard in zip(bucket, wait(), strict=True):
@@ -134,7 +134,7 @@ def _reshard_gradients(steps: Mapping[Tensor, ReshardStep], in_place: bool) -> N
 
     running = []
     for bucket in fill_buckets(steps, size=size, key=kind):
-        first, moves = bucket[0], [steps[parameter] for parameter in bucket]
+        first, moves = _gradient(bucket[0]), [steps[parameter] for parameter in bucket]
         mover = Mover(moves, world.rank(), first.dtype, first.device, in_place=in_place)
         shards = [_gradient(parameter)._local.contiguous() for parameter in bucket]
         running.append((bucket, mover.start(shards)))

@@ -256,6 +256,7 @@ def _swap(parameter: Any, sharded: ShardedTensor, grid: Grid) -> None:
     """
     (before, after), attributes = _torch.gradient_hooks(parameter), dict(vars(parameter))
     gradient, requires_grad, parameter.grad = parameter.grad, parameter.requires_grad, None
+    grad_dtype = parameter.grad_dtype
     can_learn = parameter.is_floating_point() or parameter.is_complex()
     sharded._is_param = True  # type: ignore[attr-defined]
     sharded.__class__ = _sharded_class(parameter.__class__)
@@ -264,6 +265,8 @@ def _swap(parameter: Any, sharded: ShardedTensor, grid: Grid) -> None:
     vars(parameter).update(attributes | vars(parameter))
     if can_learn:  # a frozen parameter gets its hooks too, in case it is unfrozen later
         parameter.requires_grad_(True)
+        if grad_dtype is not parameter.dtype:  # once it is set, it no longer follows the dtype
+            parameter.grad_dtype = grad_dtype
         for hook in before:
             if not isinstance(hook, GradientLayout):
                 parameter.register_hook(hook)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from meshwright import _torch
+from meshwright._torch import Args, Kwargs
 from meshwright.comm import world
 from meshwright.layout.roles import AxisRole
 from meshwright.layout.storage import update_layout
@@ -18,11 +20,21 @@ from meshwright.tensor.spec import Spec
 
 @contextlib.contextmanager
 def sharing_updates(optimizers: Sequence[Optimizer]) -> Iterator[None]:
-    """Around their steps. The user's hooks and wrappers of `step` see whole weights."""
+    """Around their steps. The user's hooks, wrappers and closures see whole weights."""
     with contextlib.ExitStack() as hooks, contextlib.ExitStack() as sharded:
 
-        def before(optimizer: Optimizer, *_: object) -> None:
-            sharded.enter_context(_sharded_like_gradients(optimizer))
+        def before(
+            optimizer: Optimizer, args: Args, kwargs: Kwargs
+        ) -> tuple[tuple[object, ...], Kwargs]:
+            closure, weights = kwargs.get("closure"), optimized_parameters(optimizer)
+            closure = args[1] if len(args) > 1 else closure
+
+            def then_shard() -> object:
+                loss = closure() if closure else None
+                sharded.enter_context(_sharded_like_gradients(optimizer, weights))
+                return loss
+
+            return (optimizer, then_shard), {}
 
         for optimizer in optimizers:
             hooks.enter_context(optimizer.register_step_pre_hook(before))
@@ -33,10 +45,10 @@ def sharing_updates(optimizers: Sequence[Optimizer]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _sharded_like_gradients(optimizer: Optimizer) -> Iterator[None]:
+def _sharded_like_gradients(optimizer: Optimizer, weights: Sequence[Tensor]) -> Iterator[None]:
     """Inside, a weight whose gradient came in ZeRO-1's layout has that layout too."""
     rank, originals, to_gather = world.rank(), [], []
-    for weight in optimized_parameters(optimizer):
+    for weight in weights:
         if not (isinstance(weight, ShardedTensor) and isinstance(weight.grad, ShardedTensor)):
             continue
         stored, sharded = weight._spec.layout, weight.grad._spec.layout

@@ -108,7 +108,9 @@ def run_replicated(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     grid, arguments = common_grid(op, tensors), bind(op, args, kwargs)
     written = list(leaves(Tensor, [arguments[name] for name in written_arguments(op)], {}))
     if traits_of(op).depends_on_strides and not aliases.is_dense(tensors[0]):
-        raise InexactError(f"{op} on a slice of a sharded tensor: call contiguous() on it first")
+        raise InexactError(
+            f"{op} on a slice of a sharded tensor: clone it, and count any offset from there"
+        )
     writes_plain = any(not isinstance(tensor, ShardedTensor) for tensor in written)
     full_tensors = {id(tensor): tensor for tensor in tensors}
     full_tensors = {

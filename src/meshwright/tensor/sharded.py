@@ -7,7 +7,7 @@ to have the same values on every rank.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -142,6 +142,17 @@ class ShardedTensor(Tensor):
         if isinstance(self, torch.nn.Parameter):
             return OpaqueAddress((self._memory, self._spec.offset), layout)
         refuse_address(layout)
+
+    # PyTorch's own forms of these three would read the wrapper's null address.
+    def apply_(self, function: Callable[[Any], Any]) -> Tensor:
+        self.data.copy_(self.full().apply_(function))
+        return self
+
+    def share_memory_(self) -> NoReturn:
+        refuse_address(self._spec.layout)
+
+    def __dlpack__(self, *args: object, **kwargs: object) -> NoReturn:
+        refuse_address(self._spec.layout)
 
     def tolist(self) -> Any:
         if has_torch_function_unary(self):

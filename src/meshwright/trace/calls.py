@@ -82,7 +82,7 @@ _NAMES = {
     CallKind.DUAL: "make_dual",
     CallKind.UNDECLARED: """
         unsafe_chunk unsafe_split unsafe_split_with_sizes batch_norm_update_stats
-        batch_norm_gather_stats batch_norm_gather_stats_with_counts""",
+        batch_norm_gather_stats batch_norm_gather_stats_with_counts apply map map2""",
     CallKind.ADDRESS: "data_ptr untyped_storage storage typed_storage dlpack cuda_array_interface",
 }
 _BY_NAME = {name: kind for kind, names in _NAMES.items() for name in names.split()}

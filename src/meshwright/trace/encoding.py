@@ -69,7 +69,7 @@ class UnloggableError(Exception):
 
 ATOMS = {int, str, bytes, type(None), type(...), Ref, Scalar}
 ATOMS |= {torch.dtype, torch.device, torch.layout, torch.memory_format}
-_IMMUTABLE = (Enum, Shard, Replicate)
+_IMMUTABLE = (Enum, Shard, Replicate, numpy.bool_)  # as an operand, NumPy's bool is a float
 _BUILTIN_ATOMS: dict[type, Callable[[Any], Any]] = {
     bool: bool,
     int: int.__int__,
@@ -93,7 +93,7 @@ def encode(value: Any, other: Callable[[Any], Encoded]) -> Encoded:
         if not kind.__module__.startswith("torch") or hasattr(kind, "_make"):
             kind = tuple if isinstance(value, tuple) else list
         return kind, *[encode(item, other) for item in value]
-    if isinstance(value, numpy.number | numpy.bool_):
+    if isinstance(value, numpy.number):
         return encode(value.item(), other)
     if isinstance(value, _IMMUTABLE):
         return object, value

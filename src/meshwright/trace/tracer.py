@@ -150,7 +150,9 @@ class Tracer(TorchFunctionMode):
                     return function(*args, **(kwargs or {}))
             if type(function) is FunctionType and _runs_users_code(function, kind):
                 return _torch.call_inside(self, function, types, args, kwargs or {})
-            has_other_mode = dispatch_modes() != 1 and kind in _COMPUTING
+            if has_other_mode := dispatch_modes() != 1:
+                self._check_other_modes(kind, (args, kwargs))
+                has_other_mode = kind in _COMPUTING
             if kind is _FOREIGN or has_other_mode or in_function_transform():
                 if kind is CallKind.READ and not _is_transformed(args):
                     with _torch.outside_function_transforms():
@@ -182,6 +184,15 @@ class Tracer(TorchFunctionMode):
                 with _torch.outside_function_transforms():
                     return self.special.read(function, args, kwargs or {}, values)
         return as_on_real_tensors(function, args)(*args, **(kwargs or {}))
+
+    def _check_other_modes(self, kind: CallKind, arguments: Any) -> None:
+        """Such a mode acts below autograd, but a replay would differentiate its ops."""
+        if _torch.dispatch_mode_packages() <= {"torch", "meshwright"}:
+            return
+        is_recorded = kind in _COMPUTING and torch.is_grad_enabled()
+        needs_grad = is_recorded and any(map(self.cursor.requires_grad, tensors_of(arguments)))
+        if needs_grad or kind is CallKind.AUTOGRAD:
+            raise CaptureError("it differentiates ops under a TorchDispatchMode of yours")
 
     def break_here(self, cause: str) -> bool:
         """Between two calls. Returns whether the run has ended."""
