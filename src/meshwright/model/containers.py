@@ -20,26 +20,26 @@ _TWO_ROUTES = (
 )
 
 
-class _Holdings(NamedTuple):
+class _Items(NamedTuple):
     items: dict[Any, Any]
     attributes: dict[str, Any]
 
     @staticmethod
-    def of(container: Any) -> _Holdings:
+    def of(container: Any) -> _Items:
         items, attributes = items_of(container) or {}, getattr(container, "__dict__", {})
         if not isinstance(container, Mapping | list | tuple):  # its fields may be slots
             fields = {name: item for name, item in items.items() if hasattr(container, name)}
-            return _Holdings({}, attributes | fields)
-        return _Holdings(items, {} if attributes is container else dict(attributes))
+            return _Items({}, attributes | fields)
+        return _Items(items, {} if attributes is container else dict(attributes))
 
-    def is_same(self, other: _Holdings) -> bool:
+    def is_same(self, other: _Items) -> bool:
         return all(
             list(ours) == list(theirs) and all(ours[key] is theirs[key] for key in ours)
             for ours, theirs in zip(self, other, strict=True)
         )
 
-    def replacing(self, by_id: dict[int, Any]) -> _Holdings:
-        return _Holdings(*({k: by_id.get(id(v), v) for k, v in part.items()} for part in self))
+    def replacing(self, by_id: dict[int, Any]) -> _Items:
+        return _Items(*({k: by_id.get(id(v), v) for k, v in part.items()} for part in self))
 
 
 @contextlib.contextmanager
@@ -49,18 +49,18 @@ def mirroring_containers(batch: Batch, copied: Batch) -> Iterator[None]:
     originals = {id(copy): original for original, copy in pairs}
     routes = Counter(id(original) for original, _ in pairs)
     watched = [
-        (original, at_first, copy, _Holdings.of(copy))
+        (original, at_first, copy, _Items.of(copy))
         for original, copy in pairs
         if not isinstance(original, Tensor)
-        if (at_first := _Holdings.of(original)).is_same(_Holdings.of(original))  # it may be lazy
+        if (at_first := _Items.of(original)).is_same(_Items.of(original))  # it may be lazy
     ]
     try:
         yield
     finally:
         for original, at_first, copy, before in watched:
-            is_changed = not (now := _Holdings.of(copy)).is_same(before)
+            is_changed = not (now := _Items.of(copy)).is_same(before)
             has_two_routes = is_changed and routes[id(original)] > 1
-            if has_two_routes or not _Holdings.of(original).is_same(at_first):
+            if has_two_routes or not _Items.of(original).is_same(at_first):
                 raise InexactError(_TWO_ROUTES.format(kind=type(original).__name__))
             if is_changed:
                 _refill(original, before.replacing(originals), now.replacing(originals))
@@ -75,7 +75,7 @@ def _pairs(original: Any, copy: Any) -> Iterator[tuple[Any, Any]]:
             yield from _pairs(item, copies.get(key, item))
 
 
-def _refill(container: Any, before: _Holdings, now: _Holdings) -> None:
+def _refill(container: Any, before: _Items, now: _Items) -> None:
     if isinstance(container, list):
         container[:] = now.items.values()
     elif isinstance(container, MutableMapping):
