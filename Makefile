@@ -26,8 +26,9 @@ RANKS := $(BIN)/python -m meshwright run -n 2 --threads 1
 .PHONY: test-nullgpu test-nullgpu-lowest test-gpu test-lowest test-newest
 
 # Inductor takes 20 s to find out which vector instructions compile. `make test-slow` lets it.
+# xdist's own order would leave the longest test, which is alone in its file, for last.
 test: lint
-	TORCHINDUCTOR_VEC_ISA_OK=0 $(BIN)/python -m pytest -n 2 --dist loadfile --budget
+	TORCHINDUCTOR_VEC_ISA_OK=0 $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder --budget
 
 lint: $(DEV)
 	$(BIN)/ruff check .

@@ -5,7 +5,6 @@ scaled by how quickly this host does a fixed piece of work, so that a slow host 
 """
 
 import contextlib
-import statistics
 import time
 import timeit
 from collections import Counter
@@ -13,8 +12,8 @@ from collections import Counter
 import psutil
 import pytest
 
-BUDGET = 1200
-"""Ten minutes on two cores, in seconds of the host below."""
+BUDGET = 950
+"""In seconds of the host below. With more, `.ci/run` takes over 15 minutes on two cores."""
 SLACK = 1.25
 YARDSTICK_SECONDS = 0.009
 """On an AMD EPYC (Zen 5), with Python 3.11."""
@@ -64,7 +63,7 @@ class Ledger:
             self.yardsticks.append(report.yardstick)
 
     def scaled_total(self):
-        return self.seconds.total() * YARDSTICK_SECONDS / statistics.median(self.yardsticks)
+        return self.seconds.total() * YARDSTICK_SECONDS / min(self.yardsticks)  # load adds noise
 
     def is_over(self):
         return self.has_budget and bool(self.seconds) and self.scaled_total() > SLACK * BUDGET

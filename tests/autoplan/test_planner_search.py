@@ -48,6 +48,7 @@ def searched_whole(request):
     return arguments, [model.predict(choice) for choice in choices]
 
 
+@pytest.mark.slow
 def test_pruning_keeps_the_best_plan_under_any_limit(searched_whole):
     arguments, everything = searched_whole
     peaks = sorted(prediction.peak for prediction in everything)

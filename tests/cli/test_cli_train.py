@@ -228,6 +228,7 @@ def test_lora_trains_a_mixture_of_experts(files, tmp_path):
     assert after < before - 1e-4
 
 
+@pytest.mark.slow
 def test_a_finished_run_with_a_checkpoint_can_go_further(files, tmp_path, unbroken):
     assert train_here(files, tmp_path, "--steps", 5, "--save-every", 2, model="dropout") == 0
     assert RunFolder(tmp_path).saved_steps() == [4, 5]

@@ -92,7 +92,8 @@ def check_collectives(group, counts, dtype, op, in_place, device):
     [
         (1, 9),
         (2, 27),
-        (3, 18),
+        (3, 9),
+        pytest.param(3, 18, marks=pytest.mark.slow),
         pytest.param(5, 4, marks=pytest.mark.slow),
         pytest.param(8, 9, marks=pytest.mark.slow),
     ],

@@ -104,11 +104,12 @@ def test_a_gradient_that_is_cleared_unused_is_reported_once(static, habit, is_lo
 
 
 def _sums_of_ones(static):
+    twice = lambda model, x: model(x).sum() + model(x.sign()).sum()
     model = torch.nn.Linear(3, 2, bias=False).bfloat16()
     model.weight.grad_dtype = torch.float32
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     mw.parallelize(model, optimizer, mw.Mesh(dp=2))
-    step = mw.TrainStep(model, optimizer, lambda model, x: model(x).sum(), static=static)
+    step = mw.TrainStep(model, optimizer, twice, static=static)
     for value in (512, 1, 1):  # bf16 has no 513
         step.backward(torch.tensor([[value] * 3, [0] * 3, [0] * 3]).bfloat16())
     total = model.weight.grad.full()
@@ -119,5 +120,5 @@ def _sums_of_ones(static):
 @pytest.mark.parametrize("static", [True, False])
 def test_gradients_add_up_in_a_weights_grad_dtype(static):
     for total, norm in run_ranks(2, _sums_of_ones, static):
-        torch.testing.assert_close(total, torch.full((2, 3), 514.0))
+        torch.testing.assert_close(total, torch.full((2, 3), 517.0))
         torch.testing.assert_close(norm, total.norm())

@@ -15,6 +15,7 @@ TEXT_MODELS = sorted(case for case in RESULTS if case[0] in ("causal", "masked",
     ("task", "name", "column"),
     covering(random.Random(0).sample(TEXT_MODELS, 4), ["zero3", "tp", "pp"], slow=2),
 )
+@pytest.mark.slow
 def test_a_sample_fares_as_the_page_says(task, name, column):
     verdict, reason = judge(task, name, [column])[column]
     assert verdict == RESULTS[task, name][column].replace(UNCOUNTED, "right"), reason

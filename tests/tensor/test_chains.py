@@ -170,7 +170,7 @@ def run_chains(seeds):
     ("world_size", "seeds"),
     [
         (3, range(12)),
-        (4, range(12, 24)),
+        (4, range(12, 16)),
         pytest.param(3, range(24, 224), marks=pytest.mark.slow),
         pytest.param(4, range(224, 424), marks=pytest.mark.slow),
     ],

@@ -106,7 +106,32 @@ def written(tensor, write):
     return tensor
 
 
+def holds_views_of_the_batch(needs_grad, state, model, x):
+    """No weight comes before the break, so the calls up to it run eagerly."""
+    x.requires_grad_(needs_grad)
+    column, rows = x[:, 0], x[1:]
+    x[x > 0].sum()
+    with torch.no_grad():
+        column.mul_(2)
+        x[-1] = 1
+    return model(x) + rows.sum() + column[:, None]
+
+
+def turns_on_a_flag_of_attention(state, model, x):
+    heads = model(x).bfloat16()[None] * 9
+    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(state.step > 1)
+    try:
+        return F.scaled_dot_product_attention(heads, heads / 7, heads).float()
+    finally:
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(False)
+
+
+SHARED = torch.ones(2).share_memory_()
 HABITS = {
+    "views of the batch across a break": partial(holds_views_of_the_batch, False),
+    "the same with gradients": partial(holds_views_of_the_batch, True),
+    "a flag of attention": turns_on_a_flag_of_attention,
+    "shared memory": logging(lambda step, x: [t.is_shared() for t in (SHARED[1:], SHARED + 1, x)]),
     "a slice up to a tensor": slices_by_a_tensor,
     "an index that moves": moves_an_index,
     "a detached alias that is written": writes_to_a_detached_alias,

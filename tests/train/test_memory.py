@@ -93,7 +93,7 @@ def _growth(static, steps):
     return after[0] - before[0], after[1] - before[1]
 
 
-@pytest.mark.parametrize("static", [True, False])
+@pytest.mark.parametrize("static", [True, pytest.param(False, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("steps", [20, pytest.param(500, marks=pytest.mark.slow)])
 def test_memory_is_flat(static, steps):
     for objects, tensor_bytes in run_ranks(2, _growth, static, steps, timeout=400):

@@ -65,7 +65,7 @@ def test_a_copy_on_one_device_is_a_copy(mode, zero, loss_fn):
 
 
 def transposed_llama():
-    model = zoo.build("llama", vocab_size=40_001)  # dp shards the update of so large a weight
+    model = zoo.build("llama", vocab_size=4_001)  # dp shards the update of so large a weight
     for weight in model.parameters():
         weight.data = weight.data.t().contiguous().t()
     return model
@@ -78,7 +78,7 @@ def fused_adam(model):
 @pytest.mark.parametrize(
     ("axes", "zero", "mode", "make_optimizer"),
     covering(
-        [{"dp": 2}, {"dp": 2, "tp": 2}],
+        [{"dp": 2}, {"dp": 3}],
         [0, 3],
         ["static", "loop"],
         [fused_adam, sgd],

@@ -65,6 +65,7 @@ _KERNEL_FLAGS = [
         ("mem_efficient_sdp_enabled", "sdp_use_mem_efficient"),
         ("cudnn_sdp_enabled", "sdp_use_cudnn"),
         ("math_sdp_enabled", "sdp_use_math"),
+        ("math_sdp_allow_fp16_bf16_reduction", "math_sdp_allow_fp16_bf16_reduction"),
     ]
 ]
 

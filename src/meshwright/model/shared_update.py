@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -23,15 +24,14 @@ def sharing_updates(optimizers: Sequence[Optimizer]) -> Iterator[None]:
     """Around their steps. The user's hooks, wrappers and closures see whole weights."""
     with contextlib.ExitStack() as hooks, contextlib.ExitStack() as sharded:
 
-        def before(
-            optimizer: Optimizer, args: Args, kwargs: Kwargs
-        ) -> tuple[tuple[object, ...], Kwargs]:
-            closure, weights = kwargs.get("closure"), optimized_parameters(optimizer)
-            closure = args[1] if len(args) > 1 else closure
+        def before(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> Any:
+            sharding = _sharded_like_gradients(optimizer, optimized_parameters(optimizer))
+            if (closure := args[1] if len(args) > 1 else kwargs.get("closure")) is None:
+                return sharded.enter_context(sharding)
 
             def then_shard() -> object:
-                loss = closure() if closure else None
-                sharded.enter_context(_sharded_like_gradients(optimizer, weights))
+                loss = closure()
+                sharded.enter_context(sharding)
                 return loss
 
             return (optimizer, then_shard), {}

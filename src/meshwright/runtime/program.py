@@ -125,9 +125,7 @@ class Program:
         """Run and set each `.grad`. `function` is a variant to run instead, as for profiling."""
         outputs = self.run(tensors, function)
         for name in self._gradients:
-            weight, grad = self.parameters[name], outputs.pop((Sink.GRADIENT, name))
-            dtype = weight.grad_dtype or grad.dtype
-            weight.grad = grad if dtype is grad.dtype else grad.to(dtype)
+            self.parameters[name].grad = outputs.pop((Sink.GRADIENT, name))
         write_buffers(tensors, outputs)
         return outputs
 

@@ -32,6 +32,7 @@ from meshwright.trace.draw_tree import drawing_from
 from meshwright.trace.eager import Callbacks, can_replay_forward, fill_kept, replay_forward
 from meshwright.trace.encoding import Ref
 from meshwright.trace.inputs import is_parameter
+from meshwright.trace.kept import as_views, views_of_batch
 from meshwright.trace.log import Expectation
 from meshwright.trace.run import FinishedEagerly, OpenRun, Run
 
@@ -206,9 +207,11 @@ class OpenSegment:
     ) -> list[Tensor]:
         with torch.enable_grad():
             inputs = self.shard_batch(run, run.inputs)
+        views, needed = views_of_batch(run)
+        inputs |= {ref: run.inputs[ref] for ref in needed}
         with _torch.unprofiled():
             made = replay_forward(run, inputs, {*run.kept, *returned}, callbacks)
-            tensors = fill_kept(run, made)
+            tensors = fill_kept(run, made | as_views(run, views, run.inputs))
             copies = [
                 (run.inputs[r], inputs[r]) for r in run.batch if inputs[r] is not run.inputs[r]
             ]

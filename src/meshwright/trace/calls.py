@@ -70,7 +70,8 @@ _NAMES = {
         is_nested is_quantized is_mkldnn names has_names dir hash set_grad_enabled parse_to
         promote_types can_cast array_wrap""",
     CallKind.DEVICE: """
-        device is_cpu is_cuda is_meta is_mps is_xpu is_xla is_mtia get_device is_pinned""",
+        device is_cpu is_cuda is_meta is_mps is_xpu is_xla is_mtia get_device is_pinned
+        is_shared""",
     CallKind.READ: """
         item tolist numpy array bool is_nonzero int float complex index repr format equal allclose
         reduce_ex contains""",

@@ -45,7 +45,7 @@ class KeptTensors:
                 _add_gradient(run.inputs[ref], outputs[key])
             else:
                 made[ref] = _copied(outputs[key], run.kept.get(ref))
-        made |= _as_views(run, self.views, {**run.inputs, **made}) if self.views else {}
+        made |= as_views(run, self.views, {**run.inputs, **made}) if self.views else {}
         for ref, pending in run.kept.items():
             fill(pending, made[ref].detach() if ref in self.histories else made[ref])
         for ref, history in self.histories.items():
@@ -122,7 +122,7 @@ def as_on_one_device(run: Run, results: Sequence[Tensor]) -> list[Tensor]:
         roots = memory_roots(run.entries)
         reshaped = reshaped_in_place(run.entries, roots)
         views = [ref for ref in views if roots[ref] not in reshaped]
-        known |= _as_views(run, views, {ref: known[ref] for ref in known if ref not in views})
+        known |= as_views(run, views, {ref: known[ref] for ref in known if ref not in views})
     return [known.get(ref, result) for ref, result in zip(refs, results, strict=True)]
 
 
@@ -134,7 +134,21 @@ def _bases(entries: Sequence[Entry], ref: Ref) -> Iterator[Ref]:
         yield from _bases(entries, base)
 
 
-def _as_views(run: Run, views: Sequence[Ref], known: dict[Ref, Tensor]) -> dict[Ref, Tensor]:
+def views_of_batch(run: Run) -> tuple[list[Ref], set[Ref]]:
+    """The Python's views of the batch, which an eager replay would make of its shards instead.
+
+    Returns those that can be made again of the batch itself, and the tensors of the batch whose
+    views cannot, since autograd or a change of shape ties them to the replay.
+    """
+    roots = memory_roots(run.entries)
+    views = [ref for ref in run.kept if ref in roots and roots[ref] in run.batch]
+    views = [ref for ref in views if run.kept[ref].device == run.inputs[roots[ref]].device]
+    tied = reshaped_in_place(run.entries, roots) & {roots[ref] for ref in views}
+    tied |= {roots[ref] for ref in views if run.kept[ref].requires_grad}
+    return [ref for ref in views if roots[ref] not in tied], tied
+
+
+def as_views(run: Run, views: Sequence[Ref], known: dict[Ref, Tensor]) -> dict[Ref, Tensor]:
     """Repeats the calls that led from tensors that are `known` to `views`."""
     made: dict[Ref, Tensor] = {}
     for view in views:

@@ -115,6 +115,9 @@ class Run:
             raise CaptureError("it changes the default dtype midway")
         if self.draws.ends_midway:
             raise CaptureError("it rewinds a generator to a state between two random ops")
+        leaves = (t for t in self.inputs.values() if t.requires_grad and t.is_leaf)
+        if any(leaf.grad_dtype is not leaf.dtype for leaf in leaves):
+            raise CaptureError("it uses a weight whose grad_dtype is not its dtype")
 
     def expecting(self, expectation: Expectation, log: Log) -> Run:
         """The same segment, for other uses of its outputs."""

@@ -58,11 +58,13 @@ class SpecialCalls:
     ) -> Any:
         cursor = self._cursor
         match kind:
+            case CallKind.DEVICE if name_of(function) in ("is_pinned", "is_shared"):
+                return self._asks_of_memory(function, *args)
             case CallKind.DEVICE:
                 if id(args[0]) in cursor.inputs.moved:
                     blank = Meta((), (), torch.float32, cursor.inputs.device, False)
                     args = Pending(blank), *args[1:]
-                return False if name_of(function) == "is_pinned" else function(*args, **kwargs)
+                return function(*args, **kwargs)
             case CallKind.REQUIRES_GRAD:
                 return cursor.requires_grad(args[0])
             case CallKind.READ:
@@ -125,6 +127,15 @@ class SpecialCalls:
                 raise CaptureError(
                     "it writes to a tensor whose memory it holds as an array: copy it"
                 )
+
+    def _asks_of_memory(self, question: Any, tensor: Tensor, *_: object) -> bool:
+        """A view answers as its base does. Memory that the step has made or moved is ordinary."""
+        cursor = self._cursor
+        real = cursor.inputs.get(root := cursor.root(cursor.ref_of(tensor)))
+        if real is None or isinstance(real, ShardedTensor):
+            return False
+        with _torch.untraced():
+            return real.device == cursor.meta(root).device and question(real)
 
     def _deep_copy(self, tensor: Tensor, memo: dict[Any, Any]) -> Tensor:
         cursor = self._cursor
