@@ -47,7 +47,7 @@ def write_back(batch: Batch, index: int, values: Tensor) -> None:
             "the step writes to a tensor of the batch whose memory another one shares, as labels "
             "that are the inputs do: clone it first"
         )
-    with torch.no_grad():
+    with torch.set_grad_enabled(values.requires_grad):
         target.copy_(values)
 
 

@@ -116,9 +116,10 @@ def run_wide(batches, axes, options):
     step = mw.TrainStep(model, optimizer, squared, clip_norm=CLIP)
     # The ordinary loop before and after: the optimizer's state must serve both.
     history = [loop_step(model, optimizer, batches[0], squared)]
+    moment = optimizer.state[model[0].weight]["exp_avg"]
     history += [(step(batch).item(), step.grad_norm.item()) for batch in batches[1:-1]]
-    weight = model[0].weight
-    share = optimizer.state[weight]["exp_avg"].local().numel() / weight.numel()
+    assert moment is optimizer.state[model[0].weight]["exp_avg"]
+    share = moment.local().numel() / moment.numel()
     history.append(loop_step(model, optimizer, batches[-1], squared))
     return (history, mw.full_state_dict(model)), share
 

@@ -24,7 +24,7 @@ from meshwright.comm.buckets import release_buckets
 from meshwright.eager.fast_path import pad_as_fast_path, without_fast_path
 from meshwright.eager.hooks import run_unfused
 from meshwright.eager.lockstep import Lockstep
-from meshwright.eager.loss_scaling import LoopScaling, ScaledCall
+from meshwright.eager.loss_scaling import LoopScaling, ScaledCall, with_scaled_gradient
 from meshwright.eager.offload import saving_on_host
 from meshwright.eager.zero import Gatherer, begin_forward
 from meshwright.errors import MeshwrightError
@@ -203,7 +203,7 @@ class CallHooks:
         if _torch.in_function_transform():  # the tensors of torch.func cannot be sharded
             return None
         inputs = split_batch((args, kwargs), state)
-        stack.enter_context(writing_back((args, kwargs), inputs))
+        stack.enter_context(writing_back((args, kwargs), inputs, with_scaled_gradient))
         if in_loop and state.loss_scale and torch.is_grad_enabled():
             call.scaled = self.scaling.begin(module)
         if is_first_run:

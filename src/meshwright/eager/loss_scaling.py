@@ -112,7 +112,7 @@ class ScaledCall:
             tensor.grad_fn  # noqa: B018  (a changed view gets its node when asked for it)
         self.numbers = range(self.numbers.start, _torch.next_autograd_number())
         _awaiting_backward.add(self)
-        return map_tensors(output, _with_scaled_gradient)
+        return map_tensors(output, with_scaled_gradient)
 
     def scale_gradient_of(self, tensor: Tensor) -> Tensor:
         """Return a copy of `tensor` for use outside the call. Its gradient is scaled on entry."""
@@ -178,7 +178,7 @@ def _call_that_made(tensor: Tensor) -> ScaledCall | None:
     return _call_of_node(tensor.grad_fn) or _call_of_node(_torch.base_of(tensor).grad_fn)
 
 
-def _with_scaled_gradient(tensor: Tensor) -> Tensor:
+def with_scaled_gradient(tensor: Tensor) -> Tensor:
     call = _call_that_made(tensor)
     return tensor if call is None else call.scale_gradient_of(tensor)
 
@@ -217,7 +217,7 @@ def _on_use(
                     f'with precision="fp16", {name} cannot change a tensor from inside the '
                     f"model: {_ADVICE}"
                 )
-            args, kwargs = map_tensors((args, kwargs), _with_scaled_gradient)
+            args, kwargs = map_tensors((args, kwargs), with_scaled_gradient)
         return function(*args, **kwargs)
 
 

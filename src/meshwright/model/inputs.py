@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from meshwright._torch import write_count
@@ -76,16 +78,22 @@ def _shard_input(tensor: Tensor, has_samples: bool, state: Parallel) -> Tensor:
 
 
 @contextlib.contextmanager
-def writing_back(batch: Batch, sharded: Batch) -> Iterator[None]:
-    """On exit, copy into `batch` whatever forward has written to its `sharded` copy."""
-    pairs = zip(tensors_of(batch), tensors_of(sharded), strict=True)
+def writing_back(
+    batch: Batch, sharded: Batch, as_output: Callable[[Tensor], Any] = lambda tensor: tensor
+) -> Iterator[None]:
+    """On exit, copy into `batch` whatever forward has written to its `sharded` copy.
+
+    Values through which a gradient may come back pass through `as_output`.
+    """
+    originals, shards = tensors_of(batch), tensors_of(sharded)
+    positions = {id(copy): index for index, copy in enumerate(shards)}  # one may come twice
     copies = {
         index: copy
-        for index, (original, copy) in enumerate(pairs)
-        if copy is not original and isinstance(copy, ShardedTensor)
+        for index in positions.values()
+        if (copy := shards[index]) is not originals[index] and isinstance(copy, ShardedTensor)
     }
-    originals = tensors_of(batch)
     counts = {at: write_count(originals[at]) for at in copies if type(originals[at]) is Tensor}
+    nodes = {index: copy.grad_fn for index, copy in copies.items()}
     with mirroring_containers(batch, sharded):
         yield
     for index, count in counts.items():
@@ -96,8 +104,26 @@ def writing_back(batch: Batch, sharded: Batch) -> Iterator[None]:
                 "eager step's shards do not share: pass a clone of the batch"
             )
     for index, copy in copies.items():
-        if copy._memory.writes and not copy.requires_grad:
+        if copy._memory.writes and copy.grad_fn is nodes[index]:
             write_back(originals, index, plain(copy))
+        elif copy._memory.writes:  # autograd has recorded the write
+            with torch.enable_grad():
+                write_back(originals, index, as_output(copy).full())
+        if copy.requires_grad and copy.is_leaf and not originals[index].requires_grad:
+            _share_gradient(originals[index], copy)
+
+
+def _share_gradient(original: Tensor, copy: ShardedTensor) -> None:
+    """Forward has made the copy require grad. Its gradient is the original's."""
+    earlier = original.grad
+
+    def hand_over(leaf: Any) -> None:
+        grad = plain(leaf.grad).to(original.device)
+        original.grad = grad if earlier is None else earlier + grad
+
+    if copy.grad is not None:
+        hand_over(copy)
+    copy.register_post_accumulate_grad_hook(hand_over)
 
 
 def warn_if_idle(batch: Batch, state: Parallel) -> None:

@@ -54,11 +54,11 @@ def _sharded_like_gradients(optimizer: Optimizer, weights: Sequence[Tensor]) -> 
         stored, sharded = weight._spec.layout, weight.grad._spec.layout
         if sharded is stored or sharded is not update_layout(stored, weight.itemsize):
             continue
-        moments = optimizer.state.get(weight, {})
-        for key, value in moments.items():
+        for value in optimizer.state.get(weight, {}).values():
             is_moment = isinstance(value, ShardedTensor) and value.ndim
             if is_moment and value._spec.layout is not sharded:
-                moments[key] = copy_of(value, sharded)
+                moved = copy_of(value, sharded)  # the user may hold `value`
+                value._local, value._spec, value._memory = moved._local, moved._spec, moved._memory
         rows = weight._local.contiguous()
         originals.append((weight, weight._local, rows, weight._spec))
         weight._spec = Spec(weight._spec.relaid(sharded).operand, weight.device)
