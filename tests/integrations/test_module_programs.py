@@ -55,6 +55,23 @@ def test_batched_gradients_pass_through_a_program():
     _check(_takes_a_jacobian, {"dp": 2})
 
 
+class Retaining(nn.Linear):
+    def forward(self, x):
+        x.retain_grad()
+        return super().forward(x)
+
+
+def _retains_an_inputs_gradient(axes, plan):
+    torch.manual_seed(0)
+    model = _accelerator(axes, plan).prepare(Retaining(3, 2))
+    model(x := torch.randn(5, 3, requires_grad=True) * 2).sum().backward()
+    return x.grad
+
+
+def test_an_input_of_a_program_retains_its_gradient():
+    _check(_retains_an_inputs_gradient, {"dp": 2})
+
+
 def _distills(axes, plan):
     accelerator, losses = _accelerator(axes, plan), []
     student, teacher = zoo.build("llama"), zoo.build("qwen2").eval()

@@ -103,6 +103,21 @@ def test_a_gradient_that_is_cleared_unused_is_reported_once(static, habit, is_lo
         assert all("had used: 1.weight, 1.bias." in report for report in reports)
 
 
+def _holds_a_gradient():
+    model = torch.nn.Linear(1, 1, bias=False)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    mw.parallelize(model, optimizer, mw.Mesh(dp=2))
+    step = mw.TrainStep(model, optimizer, lambda model, x: model(x).sum(), clip_norm=1.0)
+    step.backward(torch.ones(3, 1))
+    held, view = model.weight.grad, model.weight.grad.detach()
+    step.update()
+    return held.item(), view.item()
+
+
+def test_a_gradient_that_is_held_across_the_update_is_summed_once():
+    assert run_ranks(2, _holds_a_gradient) == [pytest.approx((1, 3))] * 2
+
+
 def _sums_of_ones(static):
     twice = lambda model, x: model(x).sum() + model(x.sign()).sum()
     model = torch.nn.Linear(3, 2, bias=False).bfloat16()
@@ -112,9 +127,9 @@ def _sums_of_ones(static):
     step = mw.TrainStep(model, optimizer, twice, static=static)
     for value in (512, 1, 1):  # bf16 has no 513
         step.backward(torch.tensor([[value] * 3, [0] * 3, [0] * 3]).bfloat16())
-    total = model.weight.grad.full()
+    held = model.weight.grad
     step.update()
-    return total, step.grad_norm
+    return held.full(), step.grad_norm
 
 
 @pytest.mark.parametrize("static", [True, False])

@@ -10,7 +10,6 @@ import torch
 import meshwright as mw
 from meshwright.model.containers import mirroring_containers
 from meshwright.tensor.nested import map_tensors
-from oracle import check_script, sgd, whole
 
 
 @dataclass
@@ -86,29 +85,3 @@ def test_shards_keep_the_identity_and_the_attributes_of_their_tensors():
     x.scale = 2
     model, _ = mw.parallelize(model, torch.optim.SGD(model.parameters()), mw.Mesh(dp=1))
     assert [model(x, x), model(x, x + 0)] == [(True, 2), (False, 2)]
-
-
-class Perturbing(torch.nn.Linear):
-    def forward(self, marked, attacked, shifted):
-        attacked.data.add_(1)
-        shifted += self.bias
-        return super().forward(marked.requires_grad_() * attacked + shifted).square().sum()
-
-
-def _changes_inputs_with_gradients(setting):
-    torch.manual_seed(0)
-    model, seen = Perturbing(3, 3), []
-    marked, attacked = torch.randn(5, 3), torch.randn(5, 3, requires_grad=True)
-    setting.prepare(model, sgd(model), None)
-    for _ in range(2):
-        loss = model(marked, attacked, shifted := torch.randn(5, 3))
-        ((loss + shifted.square().sum()) / 1000).backward()  # fp16 would overflow
-        grads = whole([marked.grad, attacked.grad, model.bias.grad])
-        seen.append([whole([attacked, shifted]), [1000 * grad for grad in grads]])
-    return seen
-
-
-@pytest.mark.parametrize(("precision", "tolerance"), [(None, 1e-5), ("fp16", 2e-2)])
-def test_gradients_and_differentiated_writes_reach_the_callers_tensors(precision, tolerance):
-    plan = mw.Plan(precision=precision)
-    check_script(_changes_inputs_with_gradients, {"dp": 2}, plan, rtol=tolerance, atol=tolerance)

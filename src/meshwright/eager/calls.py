@@ -30,6 +30,7 @@ from meshwright.eager.zero import Gatherer, begin_forward
 from meshwright.errors import MeshwrightError
 from meshwright.model.adoption import KNOWN, adopt
 from meshwright.model.agreement import StepCheck
+from meshwright.model.input_shards import writing_back
 from meshwright.model.inputs import (
     check_buffers_filled,
     in_train_step,
@@ -37,7 +38,6 @@ from meshwright.model.inputs import (
     split_batch,
     takes_local_inputs,
     warn_if_idle,
-    writing_back,
 )
 from meshwright.model.offload import offload_model
 from meshwright.model.state import gather_when_saved

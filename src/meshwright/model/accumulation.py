@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from meshwright._torch import foreach_multiply
+from meshwright._torch import foreach_multiply, is_memory_shared
 from meshwright.comm import world
 from meshwright.comm.buckets import fill_buckets
 from meshwright.comm.reshard import Finish, Mover
@@ -19,7 +19,15 @@ from meshwright.layout.reshard import ReshardStep, plan_reshard
 from meshwright.layout.storage import update_layout
 from meshwright.tensor.gradient_layout import GradientLayout, lay_out_assigned_gradient
 from meshwright.tensor.memory import Memory
-from meshwright.tensor.sharded import ShardedTensor, copy_of, current, full_of, layout_of, overwrite
+from meshwright.tensor.sharded import (
+    ShardedTensor,
+    copy_of,
+    current,
+    full_of,
+    layout_of,
+    overwrite,
+    take_over,
+)
 
 Gradients = Mapping[Tensor, Tensor]
 """Each parameter's gradient."""
@@ -130,12 +138,14 @@ def _reshard_gradients(steps: Mapping[Tensor, ReshardStep], in_place: bool) -> N
     def finish(bucket: list[Tensor], wait: Finish) -> None:
         for parameter, shard in zip(bucket, wait(), strict=True):
             spec = _gradient(parameter)._spec.fresh(steps[parameter].target)
-            parameter.grad = ShardedTensor(spec.conforming(shard), spec)
+            take_over(_gradient(parameter), ShardedTensor(spec.conforming(shard), spec))
 
     running = []
     for bucket in fill_buckets(steps, size=size, key=kind):
         first, moves = _gradient(bucket[0]), [steps[parameter] for parameter in bucket]
-        mover = Mover(moves, world.rank(), first.dtype, first.device, in_place=in_place)
+        # A view of a gradient would take the sum for a term.
+        overwrites = in_place and not is_memory_shared(vars(first), "_local")
+        mover = Mover(moves, world.rank(), first.dtype, first.device, in_place=overwrites)
         shards = [_gradient(parameter)._local.contiguous() for parameter in bucket]
         running.append((bucket, mover.start(shards)))
         if len(running) > 1:  # one bucket is in flight while the next is packed

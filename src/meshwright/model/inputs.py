@@ -4,27 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from meshwright._torch import write_count
-from meshwright.batch import Batch, batch_size, sample_tensors, write_back
+from meshwright.batch import Batch, batch_size, sample_tensors
 from meshwright.errors import MeshwrightError
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import Grid
 from meshwright.layout.placement import Shard
 from meshwright.layout.roles import AxisRole, axis_for
-from meshwright.model.containers import mirroring_containers
 from meshwright.plan.parallelized import Parallel
 from meshwright.plan.plan import Plan
 from meshwright.plan.styles import Rowwise
 from meshwright.tensor.fallback import depth_of_user_code
 from meshwright.tensor.nested import Nested, map_tensors, replacing_tensors, tensors_of
-from meshwright.tensor.sharded import ShardedTensor, layout_of, plain, relayout, shard_of
+from meshwright.tensor.sharded import ShardedTensor, layout_of, relayout
 
 in_train_step = ContextVar("in_train_step", default=False)
 """True inside a `TrainStep`, which has checked and sharded the batch, and scales the loss."""
@@ -77,55 +73,6 @@ def _shard_input(tensor: Tensor, has_samples: bool, state: Parallel) -> Tensor:
     return relayout(tensor, layout, keeps_strides=True)
 
 
-@contextlib.contextmanager
-def writing_back(
-    batch: Batch, sharded: Batch, as_output: Callable[[Tensor], Any] = lambda tensor: tensor
-) -> Iterator[None]:
-    """On exit, copy into `batch` whatever forward has written to its `sharded` copy.
-
-    Values through which a gradient may come back pass through `as_output`.
-    """
-    originals, shards = tensors_of(batch), tensors_of(sharded)
-    positions = {id(copy): index for index, copy in enumerate(shards)}  # one may come twice
-    copies = {
-        index: copy
-        for index in positions.values()
-        if (copy := shards[index]) is not originals[index] and isinstance(copy, ShardedTensor)
-    }
-    counts = {at: write_count(originals[at]) for at in copies if type(originals[at]) is Tensor}
-    nodes = {index: copy.grad_fn for index, copy in copies.items()}
-    with mirroring_containers(batch, sharded):
-        yield
-    for index, count in counts.items():
-        original, copy = originals[index], copies[index]
-        if write_count(original) != count and not _holds_values_of(copy, original):
-            raise MeshwrightError(
-                "the step has changed the batch through another tensor on its memory, which an "
-                "eager step's shards do not share: pass a clone of the batch"
-            )
-    for index, copy in copies.items():
-        if copy._memory.writes and copy.grad_fn is nodes[index]:
-            write_back(originals, index, plain(copy))
-        elif copy._memory.writes:  # autograd has recorded the write
-            with torch.enable_grad():
-                write_back(originals, index, as_output(copy).full())
-        if copy.requires_grad and copy.is_leaf and not originals[index].requires_grad:
-            _share_gradient(originals[index], copy)
-
-
-def _share_gradient(original: Tensor, copy: ShardedTensor) -> None:
-    """Forward has made the copy require grad. Its gradient is the original's."""
-    earlier = original.grad
-
-    def hand_over(leaf: Any) -> None:
-        grad = plain(leaf.grad).to(original.device)
-        original.grad = grad if earlier is None else earlier + grad
-
-    if copy.grad is not None:
-        hand_over(copy)
-    copy.register_post_accumulate_grad_hook(hand_over)
-
-
 def warn_if_idle(batch: Batch, state: Parallel) -> None:
     """Warn, once, if a batch is too small to give every rank a shard."""
     dp_size, cp_size = state.grid.ways(AxisRole.SAMPLES), state.grid.ways(AxisRole.SEQUENCE)
@@ -165,9 +112,3 @@ def check_buffers_filled(model: nn.Module) -> None:
                 f"the buffer {name} has no values: the model was built on the meta device. "
                 "Fill it with mw.load(name_or_folder, model) or mw.load(None, model)"
             )
-
-
-def _holds_values_of(copy: ShardedTensor, original: Tensor) -> bool:
-    """On this rank alone, since only its loader may have written to that memory."""
-    own = shard_of(original, layout_of(copy)).to(copy.device)
-    return bool(copy._memory.writes or own.isclose(copy._local, 0, 0, equal_nan=True).all())

@@ -15,8 +15,10 @@ from meshwright.comm import world
 from meshwright.layout.roles import AxisRole
 from meshwright.layout.storage import update_layout
 from meshwright.model.gradients import optimized_parameters
-from meshwright.tensor.sharded import ShardedTensor, copy_of
+from meshwright.tensor.sharded import ShardedTensor, copy_of, take_over
 from meshwright.tensor.spec import Spec
+
+_MOMENTS = "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
 
 
 @contextlib.contextmanager
@@ -54,11 +56,10 @@ def _sharded_like_gradients(optimizer: Optimizer, weights: Sequence[Tensor]) -> 
         stored, sharded = weight._spec.layout, weight.grad._spec.layout
         if sharded is stored or sharded is not update_layout(stored, weight.itemsize):
             continue
-        for value in optimizer.state.get(weight, {}).values():
-            is_moment = isinstance(value, ShardedTensor) and value.ndim
-            if is_moment and value._spec.layout is not sharded:
-                moved = copy_of(value, sharded)  # the user may hold `value`
-                value._local, value._spec, value._memory = moved._local, moved._spec, moved._memory
+        state = optimizer.state.get(weight, {})
+        for moment in map(state.get, _MOMENTS):
+            if isinstance(moment, ShardedTensor) and moment._spec.layout is not sharded:
+                take_over(moment, copy_of(moment, sharded))
         rows = weight._local.contiguous()
         originals.append((weight, weight._local, rows, weight._spec))
         weight._spec = Spec(weight._spec.relaid(sharded).operand, weight.device)

@@ -285,6 +285,11 @@ def with_strides(tensor: ShardedTensor, strides: Sequence[int]) -> ShardedTensor
     return restrided
 
 
+def take_over(tensor: ShardedTensor, moved: ShardedTensor) -> None:
+    """Give `tensor` the layout and memory of its resharded copy, for all who hold that object."""
+    tensor._local, tensor._spec, tensor._memory = moved._local, moved._spec, moved._memory
+
+
 def full_of(tensor: Tensor) -> Tensor:
     """The full tensor on every rank of the world, outside autograd."""
     if not isinstance(tensor, ShardedTensor):

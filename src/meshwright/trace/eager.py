@@ -6,6 +6,7 @@ The replays differ in what they do where autograd would call back into Python.
 from __future__ import annotations
 
 import contextlib
+from collections import ChainMap
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -71,9 +72,10 @@ def fill_kept(run: Run, tensors: Mapping[Ref, Tensor]) -> dict[Ref, Tensor]:
     filled = {id(tensor): run.kept[ref] for ref, tensor in values.items()}
     for ref, tensor in values.items():
         fill(run.kept[ref], tensor)
+    held = ChainMap(run.kept, run.inputs)
     for entry in run.entries:
-        if entry.key[0] is Tensor.retain_grad and entry.operands[0] in run.kept:
-            run.kept[entry.operands[0]].retain_grad()
+        if entry.key[0] is Tensor.retain_grad and entry.operands[0] in held:
+            held[entry.operands[0]].retain_grad()
     run.kept.clear()
     return {ref: filled.get(id(tensor), tensor) for ref, tensor in tensors.items()}
 
@@ -189,7 +191,7 @@ class _ForwardReplay(_EagerReplay):
 
     def _call(self, entry: Entry) -> None:
         """A tensor that retains its gradient cannot be swapped, so `fill_kept` makes that call."""
-        if entry.key[0] is not Tensor.retain_grad or entry.operands[0] in self._inputs:
+        if entry.key[0] is not Tensor.retain_grad:
             super()._call(entry)
 
     def add_hook(self, ref: Ref, register: Callable[..., Any]) -> None:

@@ -24,7 +24,8 @@ from meshwright.model.accumulation import (
     reduce_gradients,
     take_gradients,
 )
-from meshwright.model.inputs import plain_scalar, split_batch, writing_back
+from meshwright.model.input_shards import writing_back
+from meshwright.model.inputs import plain_scalar, split_batch
 from meshwright.model.update import Update
 from meshwright.plan.parallelized import Parallel
 from meshwright.runtime.call import StepCall

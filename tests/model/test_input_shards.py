@@ -1,0 +1,78 @@
+"""What a model does to the shards of its inputs, it does to the caller's tensors."""
+
+import pytest
+import torch
+
+import meshwright as mw
+from oracle import check_script, sgd, whole
+
+
+class Perturbing(torch.nn.Linear):
+    def forward(self, marked, attacked, shifted):
+        attacked.data.add_(1)
+        shifted += self.bias
+        return super().forward(marked.requires_grad_() * attacked + shifted).square().sum()
+
+
+def _changes_inputs_with_gradients(setting):
+    torch.manual_seed(0)
+    model, seen = Perturbing(3, 3), []
+    marked, attacked = torch.randn(5, 3), torch.randn(5, 3, requires_grad=True)
+    setting.prepare(model, sgd(model), None)
+    for _ in range(2):
+        loss = model(marked, attacked, shifted := torch.randn(5, 3))
+        ((loss + shifted.square().sum()) / 1000).backward()  # fp16 would overflow
+        grads = whole([marked.grad, attacked.grad, model.bias.grad])
+        seen.append([whole([attacked, shifted]), [1000 * grad for grad in grads]])
+    return seen
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [(None, 1e-5), ("fp16", 2e-2)])
+def test_gradients_and_differentiated_writes_reach_the_callers_tensors(precision, tolerance):
+    plan = mw.Plan(precision=precision)
+    check_script(_changes_inputs_with_gradients, {"dp": 2}, plan, rtol=tolerance, atol=tolerance)
+
+
+class Handling(torch.nn.Linear):
+    def forward(self, x, habit):
+        habit(x)
+        return super().forward(x).square().sum()
+
+
+def clears_its_gradient(x):
+    x.requires_grad = True
+    x.grad = None
+
+
+def steps_along_its_gradient(x):
+    if x.requires_grad_().grad is not None:
+        x.data = x.data - 0.01 * x.grad
+
+
+LEAVES = [torch.Tensor.t_, lambda x: x.unsqueeze_(1), clears_its_gradient, steps_along_its_gradient]
+ACTIVATIONS = [
+    lambda x: x.register_hook(torch.neg),
+    lambda x: x.retain_grad(),
+    lambda x: x.detach_(),
+]
+
+
+def _handles_inputs(setting):
+    torch.manual_seed(0)
+    model, seen = Handling(3, 2), []
+    setting.prepare(model, sgd(model), None)
+    for habit in LEAVES:
+        x = torch.randn(3, 3)
+        for _ in range(3):
+            (model(x, habit) + x.sum()).backward()
+            seen.append(whole([x, x.grad]))
+    for habit in ACTIVATIONS:
+        x = (leaf := torch.randn(3, 3, requires_grad=True)) * 2
+        (model(x, habit) + x.sum()).backward()
+        seen.append(whole([leaf.grad, x.grad if x.retains_grad else None]))
+    energy = model(x := torch.randn(5, 3), lambda x: x.requires_grad_())
+    return seen, torch.autograd.grad(energy, x)
+
+
+def test_autograd_takes_an_input_and_its_shard_for_one_tensor():
+    check_script(_handles_inputs, {"dp": 2})
