@@ -39,6 +39,10 @@ class Handling(torch.nn.Linear):
         return super().forward(x).square().sum()
 
 
+def marks(x):
+    x.requires_grad_()
+
+
 def clears_its_gradient(x):
     x.requires_grad = True
     x.grad = None
@@ -49,7 +53,20 @@ def steps_along_its_gradient(x):
         x.data = x.data - 0.01 * x.grad
 
 
-LEAVES = [torch.Tensor.t_, lambda x: x.unsqueeze_(1), clears_its_gradient, steps_along_its_gradient]
+def descends_and_restores_the_flag(x):
+    optimizer = torch.optim.SGD([x.requires_grad_()], lr=0.1)
+    x.square().sum().backward()
+    optimizer.step()
+    x.requires_grad_(False)
+
+
+LEAVES = [
+    torch.Tensor.t_,
+    descends_and_restores_the_flag,
+    lambda x: x.unsqueeze_(1),
+    clears_its_gradient,
+    steps_along_its_gradient,
+]
 ACTIVATIONS = [
     lambda x: x.register_hook(torch.neg),
     lambda x: x.retain_grad(),
@@ -64,14 +81,15 @@ def _handles_inputs(setting):
     for habit in LEAVES:
         x = torch.randn(3, 3)
         for _ in range(3):
-            (model(x, habit) + x.sum()).backward()
+            model(x, habit).backward()
             seen.append(whole([x, x.grad]))
+    (model(x := torch.randn(5, 3), marks) + 2 * model(x, marks)).backward()
+    seen.append(x.grad)
     for habit in ACTIVATIONS:
         x = (leaf := torch.randn(3, 3, requires_grad=True)) * 2
         (model(x, habit) + x.sum()).backward()
         seen.append(whole([leaf.grad, x.grad if x.retains_grad else None]))
-    energy = model(x := torch.randn(5, 3), lambda x: x.requires_grad_())
-    return seen, torch.autograd.grad(energy, x)
+    return seen
 
 
 def test_autograd_takes_an_input_and_its_shard_for_one_tensor():

@@ -117,6 +117,12 @@ def holds_views_of_the_batch(needs_grad, state, model, x):
     return model(x) + rows.sum() + column[:, None]
 
 
+def hooks_the_batch(state, model, x):
+    x.requires_grad_().register_hook(lambda grad: state.log.append(grad.clone()))
+    (output := model(x)).sum().item()
+    return output
+
+
 def turns_on_a_flag_of_attention(state, model, x):
     heads = model(x).bfloat16()[None] * 9
     torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(state.step > 1)
@@ -130,6 +136,7 @@ SHARED = torch.ones(2).share_memory_()
 HABITS = {
     "views of the batch across a break": partial(holds_views_of_the_batch, False),
     "the same with gradients": partial(holds_views_of_the_batch, True),
+    "a hook on the batch before a break": hooks_the_batch,
     "a flag of attention": turns_on_a_flag_of_attention,
     "shared memory": logging(lambda step, x: [t.is_shared() for t in (SHARED[1:], SHARED + 1, x)]),
     "a slice up to a tensor": slices_by_a_tensor,

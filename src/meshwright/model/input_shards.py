@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,8 +16,9 @@ from meshwright.batch import Batch, write_back
 from meshwright.errors import MeshwrightError
 from meshwright.model.containers import mirroring_containers
 from meshwright.tensor.nested import tensors_of
-from meshwright.tensor.sharded import ShardedTensor, layout_of, plain, relayout, shard_of
-from meshwright.trace.tracer import running_tracer
+from meshwright.tensor.sharded import ShardedTensor, layout_of, plain, shard_of
+
+_GRAD: Any = Tensor.grad
 
 
 @contextlib.contextmanager
@@ -59,7 +61,7 @@ class _InputPair:
         can_learn = shard.is_floating_point() or shard.is_complex()
         if can_learn and shard.device == original.device:
             shard.__class__ = _InputShard
-            vars(shard).update(_original=original, _link=self._node)
+            vars(shard).update(_original=original, _first_node=self._node)
 
     def check_original(self) -> None:
         """On this rank alone, since only its loader may have written to that memory."""
@@ -75,8 +77,11 @@ class _InputPair:
 
     def update_original(self, as_output: Callable[[Tensor], Any]) -> None:
         original, shard = self._original, self._shard
-        node = vars(shard).get("_link", self._node)
-        if node is not None and not shard.requires_grad and shard.device == original.device:
+        if isinstance(shard, _InputShard):
+            shard.hand_over_gradient()
+            if shard.is_leaf and shard.requires_grad:
+                shard.register_post_accumulate_grad_hook(_InputShard.hand_over_gradient)
+        if self._node is not None and not shard.requires_grad and shard.device == original.device:
             original.detach_()
         if shard._memory is not self._memory:
             original.data = plain(shard).to(original.device)
@@ -85,7 +90,7 @@ class _InputPair:
             if (original.shape, original.stride()) != self._geometry:
                 return  # moving it to the device has made a dense copy
             original.as_strided_(shard.shape, shard.stride())
-        if shard._memory.writes and shard.grad_fn in (node, None):
+        if shard._memory.writes and shard.grad_fn in (self._node, None):
             write_back(self._originals, self._index, plain(shard))
         elif shard._memory.writes:  # autograd has recorded the write
             with torch.enable_grad():
@@ -93,70 +98,59 @@ class _InputPair:
 
 
 class _InputShard(ShardedTensor):
-    """Autograd takes it for a result of the original, whose gradient is the one that is meant."""
+    """Its `.grad` is the original's, until autograd records a write to it."""
 
     _original: Tensor
-    _link: _torch.AutogradNode | None
-    """Its node, until a write is recorded."""
+    _first_node: _torch.AutogradNode | None
 
     def _stands_in(self) -> bool:
         with _torch.no_function_modes():
-            return self.grad_fn is self._link and not self.retains_grad
+            return self.grad_fn is self._first_node and not self.retains_grad
+
+    def _is_linked(self) -> bool:
+        """Whether autograd passes its gradient on to the original."""
+        return self._first_node is not None and self._stands_in()
+
+    def hand_over_gradient(self) -> None:
+        """If forward has made it require grad, it is a leaf of its own."""
+        with _torch.untraced():
+            if not self.is_leaf or (own := _GRAD.__get__(self)) is None:
+                return
+            _GRAD.__set__(self, None)
+            grad, earlier = self._like_original(own), self._original.grad
+            if earlier is None or grad.requires_grad:
+                self._original.grad = grad if earlier is None else earlier + grad
+            else:
+                earlier.add_(grad)
+
+    def _like_original(self, grad: Any) -> Any:
+        is_plain = not isinstance(self._original, ShardedTensor)
+        return grad.full() if is_plain and isinstance(grad, ShardedTensor) else grad
 
     @property  # type: ignore[override]
     def grad(self) -> Tensor | None:
-        return self._original.grad if self._stands_in() else Tensor.grad.__get__(self)  # type: ignore[union-attr]
+        if not self._stands_in():
+            return _GRAD.__get__(self)
+        self.hand_over_gradient()
+        return self._original.grad
 
     @grad.setter
     def grad(self, grad: Tensor | None) -> None:
         if not self._stands_in():
-            Tensor.grad.__set__(self, grad)  # type: ignore[union-attr]
-        elif isinstance(grad, ShardedTensor) and not isinstance(self._original, ShardedTensor):
-            self._original.grad = grad.full()
-        else:
-            self._original.grad = grad
+            return _GRAD.__set__(self, grad)
+        self.hand_over_gradient()
+        self._original.grad = self._like_original(grad)
 
     def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
-        if self._stands_in():
-            return self._original.register_hook(hook)  # type: ignore[no-untyped-call]
-        return super().register_hook(hook)  # type: ignore[no-untyped-call]
+        if not self._is_linked():
+            return super().register_hook(hook)  # type: ignore[no-untyped-call]
+        stays_sharded = isinstance(self._original, ShardedTensor)
+        return self._original.register_hook(hook if stays_sharded else partial(_made_plain, hook))  # type: ignore[no-untyped-call]
 
     def retain_grad(self) -> None:
-        return self._original.retain_grad() if self._stands_in() else super().retain_grad()
-
-    @property  # type: ignore[override]
-    def requires_grad(self) -> bool:
-        return Tensor.requires_grad.__get__(self)  # type: ignore[attr-defined]
-
-    @requires_grad.setter
-    def requires_grad(self, mode: bool) -> None:
-        self.requires_grad_(mode)
-
-    def requires_grad_(self, mode: bool = True) -> Tensor:  # type: ignore[override]
-        if mode == self.requires_grad:
-            return self
-        tracer = running_tracer()
-        is_logged = tracer and not tracer.break_here("it sets requires_grad on an input")
-        if is_logged or not self._stands_in() or torch.is_inference_mode_enabled():
-            return super().requires_grad_(mode)
-        self._original.requires_grad_(mode)
-        if mode:
-            with torch.enable_grad(), _torch.keeping_write_counts([self]):
-                _Link.apply(self, relayout(self._original, layout_of(self)))
-        else:
-            self.detach_()
-        self._link = self.grad_fn
-        return self
+        return self._original.retain_grad() if self._is_linked() else super().retain_grad()
 
 
-class _Link(torch.autograd.Function):
-    """In place, and with the values unchanged, makes the gradient of `tensor` go to `source`."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, source: Tensor) -> Tensor:
-        ctx.mark_dirty(tensor)
-        return tensor
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:  # type: ignore[override]
-        return None, grad
+def _made_plain(hook: Callable[[Tensor], Tensor | None], grad: Tensor) -> Tensor | None:
+    result = hook(grad)
+    return result.full() if isinstance(result, ShardedTensor) else result

@@ -195,7 +195,8 @@ class _ForwardReplay(_EagerReplay):
             super()._call(entry)
 
     def add_hook(self, ref: Ref, register: Callable[..., Any]) -> None:
-        if ref not in self._inputs or not self._inputs[ref].requires_grad:  # else it is there
+        is_there = register in (Tensor.register_hook, Tensor.register_post_accumulate_grad_hook)
+        if not is_there:
             super().add_hook(ref, register)
 
     def callback(self, role: str, position: int, *args: Any) -> Any:

@@ -254,7 +254,7 @@ class SpecialCalls:
             raise CaptureError(f"it calls {register.__name__} on a tensor that it has made")
         if not cursor.requires_grad(tensor):
             raise RuntimeError("cannot register a hook on a tensor that doesn't require gradient")
-        return self._callbacks.add_hook(ref, Tensor.register_hook, hook)
+        return self._callbacks.add_hook(ref, _hook_on_tensor, hook)
 
 
 def _as_lists(data: Any) -> Any:
@@ -279,6 +279,11 @@ class _GradFn:
 def _node_class(name: str) -> type[_GradFn]:
     """Code that walks a graph tells nodes apart by the names of their classes."""
     return type(name.rpartition("::")[2], (_GradFn,), {})
+
+
+def _hook_on_tensor(tensor: Any, hook: Any) -> None:
+    """In the log, `register_hook` itself stands for a hook that a real tensor has already."""
+    Tensor.register_hook(tensor, hook)  # type: ignore[no-untyped-call]
 
 
 def _hook_after_node(tensor: Any, hook: Any) -> None:
