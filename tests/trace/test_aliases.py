@@ -123,6 +123,17 @@ def hooks_the_batch(state, model, x):
     return output
 
 
+def edits_a_copy_of_a_slice(has_break, state, model, x):
+    output = model(x)
+    state.column = (output * 1)[:, 1:].detach()
+    if has_break:
+        output.sum().item()
+        state.column.contiguous().zero_()
+    state.log += [state.column]
+    state.log[state.step - 1].reshape(-1).add_(1)
+    return output
+
+
 def turns_on_a_flag_of_attention(state, model, x):
     heads = model(x).bfloat16()[None] * 9
     torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(state.step > 1)
@@ -137,6 +148,9 @@ HABITS = {
     "views of the batch across a break": partial(holds_views_of_the_batch, False),
     "the same with gradients": partial(holds_views_of_the_batch, True),
     "a hook on the batch before a break": hooks_the_batch,
+    "a kept slice with gaps": partial(edits_a_copy_of_a_slice, False),
+    "the same across a break": partial(edits_a_copy_of_a_slice, True),
+    "an operand as out": logging(lambda step, x: torch.maximum(y := x * 1, -x, out=y)),
     "a flag of attention": turns_on_a_flag_of_attention,
     "shared memory": logging(lambda step, x: [t.is_shared() for t in (SHARED[1:], SHARED + 1, x)]),
     "a slice up to a tensor": slices_by_a_tensor,
@@ -178,7 +192,9 @@ def test_a_static_step_does_what_pytorch_does(habit):
     torch.testing.assert_close(actual, expected, **TOLERANCE)
 
 
-@pytest.mark.parametrize("habit", ["disjoint rows", "disjoint columns", "a comparison in place"])
+@pytest.mark.parametrize(
+    "habit", ["disjoint rows", "disjoint columns", "a comparison in place", "an operand as out"]
+)
 @pytest.mark.filterwarnings("error:graph break", "error:a part of the step runs eagerly")
 def test_writes_that_do_not_overlap_stay_in_the_program(habit):
     history(setting := Setting({"dp": 1}, mode="static"), HABITS[habit])

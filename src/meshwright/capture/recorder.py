@@ -277,7 +277,8 @@ class Recorder(_torch.DispatchMode):
             raise CaptureError("it resizes a tensor in place, as `out=` does with an empty one")
         if self.fake_mode:
             others = {name: arg for name, arg in bind(op, args, kwargs).items() if name != written}
-            check_overlap(op, target, leaves(Tensor, (), others))
+            # An overload with `out` lacks its twin's tags.
+            check_overlap(op if written == "self" else twin, target, leaves(Tensor, (), others))
         if op is aten.copy_.default:
             value = values[0][1]
             if value.shape != model.shape:

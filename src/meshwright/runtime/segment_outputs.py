@@ -10,13 +10,13 @@ from torch import Tensor
 
 from meshwright import _torch
 from meshwright.layout.layout import Layout
-from meshwright.rules.factories import strides_like
 from meshwright.runtime.call import StepCall
 from meshwright.runtime.joined import JoinedCall, Owner
 from meshwright.runtime.lazy_logits import LazyLogits, blank_logits
 from meshwright.runtime.program import write_buffers
 from meshwright.runtime.segment_nodes import InnerGate, Output, SourceGate
 from meshwright.tensor import order
+from meshwright.tensor.aliases import copy_with_gaps
 from meshwright.tensor.sharded import ShardedTensor, copy_of, with_strides
 from meshwright.trace.eager import fill_kept
 from meshwright.trace.encoding import Ref
@@ -74,10 +74,9 @@ def _finish_forward(call: StepCall, outputs: Mapping[OutputKey, Tensor]) -> dict
 
 
 def _restrided(values: Tensor, strides: Sequence[int]) -> Tensor:
-    dense = strides_like(values.shape, strides)
     if isinstance(values, ShardedTensor):
-        return with_strides(values, dense)
-    return values.new_empty_strided(values.shape, dense).copy_(values)
+        return with_strides(values, strides)
+    return copy_with_gaps(values, strides)
 
 
 def _with_views(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -92,19 +93,23 @@ def without_repeats(tensor: torch.Tensor, expanded: torch.Tensor) -> torch.Tenso
     return tensor
 
 
-def copy_with_gaps(tensor: torch.Tensor) -> torch.Tensor:
-    """A detached copy on which `reshape` and `contiguous` copy whenever they do on `tensor`."""
+def copy_with_gaps(tensor: torch.Tensor, strides: Sequence[int] | None = None) -> torch.Tensor:
+    """A detached copy, on which `reshape` and `contiguous` copy whenever they do for `strides`.
+
+    The default is the tensor's own.
+    """
+    strides = tensor.stride() if strides is None else strides
     if isinstance(tensor, ShardedTensor):
-        return with_strides(copy_of(tensor, layout_of(tensor)), tensor.stride())
-    if is_dense(tensor):
-        return tensor.detach().clone()
-    distinct, strides = without_repeats(tensor.detach(), tensor), [1] * tensor.ndim
-    span = original_span = 1
-    for dim in sorted(range(tensor.ndim), key=tensor.stride):
-        if (size := distinct.shape[dim]) > 1:  # a gap of one element is as good as any
-            strides[dim] = span + (tensor.stride(dim) != original_span)
-            span, original_span = strides[dim] * size, tensor.stride(dim) * size
-    return distinct.new_empty_strided(distinct.shape, strides).copy_(distinct).expand(tensor.shape)
+        return with_strides(copy_of(tensor, layout_of(tensor)), strides)
+    distinct = tensor.detach()[tuple(slice(None if stride else 1) for stride in strides)]
+    compact, span, full_span = [1] * tensor.ndim, 1, 1
+    for dim in sorted(range(tensor.ndim), key=lambda dim: (strides[dim], -dim)):
+        compact[dim] = span
+        if (size := distinct.shape[dim]) > 1:
+            compact[dim] += strides[dim] != full_span  # a gap of one element is as good as any
+            span, full_span = compact[dim] * size, strides[dim] * size
+    copy = distinct.new_empty_strided(distinct.shape, compact).copy_(distinct)
+    return copy if copy.shape == tensor.shape else copy.expand(tensor.shape)
 
 
 def tied_to_base(views: Any, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:

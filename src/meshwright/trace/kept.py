@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from meshwright import _torch
 from meshwright.errors import CaptureError
 from meshwright.ir.graph import Sink
-from meshwright.tensor.sharded import ShardedTensor, copy_of, layout_of, with_strides
+from meshwright.tensor.aliases import copy_with_gaps
+from meshwright.tensor.sharded import ShardedTensor, with_strides
 from meshwright.trace.encoding import Meta, Ref
 from meshwright.trace.history import History
 from meshwright.trace.log import Entry, first_meta, maker_of, memory_roots
@@ -164,13 +165,10 @@ def as_views(run: Run, views: Sequence[Ref], known: dict[Ref, Tensor]) -> dict[R
 
 
 def _copied(values: Tensor, pending: Tensor | None) -> Tensor:
-    """With its dims in the order in memory that they have on one device."""
+    """Laid out in memory as on one device."""
     if pending is None or pending.is_contiguous():
         return values.clone()
-    if isinstance(values, ShardedTensor):
-        return with_strides(copy_of(values, layout_of(values)), pending.stride())
-    like = torch.empty_strided(pending.shape, pending.stride(), dtype=values.dtype, device="meta")
-    return torch.empty_like(like, device=values.device).copy_(values)
+    return copy_with_gaps(values, pending.stride())
 
 
 def _with_strides(values: Tensor, meta: Meta) -> Tensor:
