@@ -16,7 +16,7 @@ from torch.profiler import ProfilerActivity, profile
 import meshwright as mw
 import zoo
 from covering import covering
-from meshwright.tensor import dispatch
+from meshwright.tensor import dispatch, fakes
 from oracle import short_id
 from ranks import run_ranks
 
@@ -173,7 +173,8 @@ def _growth_with_new_shapes():
             torch.testing.assert_close(step(x), expected)
         return _objects_outside_bounded_caches()
 
-    with mock.patch.multiple(dispatch, _MOST_CACHED_CALLS=16, _cached_calls=[]):
+    few_calls = mock.patch.multiple(dispatch, _MOST_CACHED_CALLS=16, _cached_calls=[])
+    with few_calls, mock.patch.object(fakes, "_MOST_KNOWN", 16):
         before = objects_after(range(3, 8))
         return objects_after(range(8, 38)) - before
 
