@@ -51,3 +51,5 @@ def _forget_choices():
     aliases._reducers.cache_clear()
     for remembered in table._caches:
         remembered.clear()
+    for op in torch._ops.get_cached_ops():  # the Python dispatcher's, which symbolic sizes use
+        op._dispatch_cache.clear()
