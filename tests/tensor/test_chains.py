@@ -171,6 +171,7 @@ def run_chains(seeds):
     [
         (3, range(12)),
         (4, range(12, 16)),
+        pytest.param(4, range(16, 24), marks=pytest.mark.slow),
         pytest.param(3, range(24, 224), marks=pytest.mark.slow),
         pytest.param(4, range(224, 424), marks=pytest.mark.slow),
     ],
