@@ -9,7 +9,7 @@ from torch import nn
 import meshwright as mw
 import zoo
 from covering import covering
-from meshwright.tensor.aliases import copy_with_gaps
+from meshwright.tensor.strides import copy_with_gaps
 from oracle import check_model, check_script, sgd, short_id, whole
 
 pytestmark = pytest.mark.filterwarnings("ignore:graph break", "ignore:a part of the step runs")

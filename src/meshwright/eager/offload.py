@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from meshwright import _torch
 from meshwright.comm.host_memory import AsyncCopy, copy_to_device, copy_to_host
 from meshwright.errors import MeshwrightError
-from meshwright.tensor import aliases
 from meshwright.tensor.offload import finish_offloading
 from meshwright.tensor.sharded import ShardedTensor, wrap
+from meshwright.tensor.strides import is_dense
 
 _IN_FLIGHT = 2
 """How many copies may be under way in each direction."""
@@ -118,7 +118,7 @@ class _Saver:
             return False
         # Such memory may yet change without a write: it is reduced, or follows another tensor.
         is_pending = memory.partial_shard is not None or (memory.watcher and not is_weight)
-        is_large = tensor.ndim > 1 and tensor.shape[-1] > 1 and aliases.is_dense(tensor)
+        is_large = tensor.ndim > 1 and tensor.shape[-1] > 1 and is_dense(tensor)
         return is_large and not is_pending and not isinstance(tensor, nn.Parameter)
 
     def free(self, in_flight: int) -> None:

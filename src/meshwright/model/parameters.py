@@ -23,12 +23,12 @@ from meshwright.model.precision import move_step_counts
 from meshwright.model.sharing import are_same_view, is_owned_on, sharing_groups
 from meshwright.plan.optimizers import OptimizerLike, groups_of, members_of
 from meshwright.rules.call import Operand
-from meshwright.tensor.aliases import is_dense, without_repeats
 from meshwright.tensor.gradient_layout import GradientLayout
 from meshwright.tensor.memory import Memory, Unfilled
 from meshwright.tensor.order import tag_for
 from meshwright.tensor.sharded import ShardedTensor, plain
 from meshwright.tensor.spec import Spec
+from meshwright.tensor.strides import is_dense, without_repeats
 
 _SHARED_AT = "_meshwright_shared_at"
 _HARMLESS_OVERRIDES = {
@@ -107,9 +107,10 @@ def shard_parameters(
         state = optimizer.state.get(parameter, {}) if optimizer else {}
         for key, value in state.items():
             if isinstance(value, Tensor) and value.shape == parameter.shape and key != "step":
-                if value.is_meta:  # Adagrad's sums, made along with the optimizer
-                    value = torch.full_like(value, initial_sums[parameter], device=device)
                 state[key] = _sharded(value, layout, grid, device)
+                if value.is_meta:  # Adagrad's sums, made along with the optimizer
+                    sums = state[key]._local.fill_(initial_sums[parameter])
+                    state[key] = ShardedTensor(sums, state[key]._spec)
             elif isinstance(value, Tensor) and value.is_meta:
                 state[key] = torch.zeros_like(value, device=device)
         if name in aliases:

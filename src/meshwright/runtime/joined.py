@@ -26,7 +26,6 @@ from meshwright.plan.parallelized import Parallel, random_mode
 from meshwright.runtime.call import StepCall
 from meshwright.runtime.overwrites import Overwrite, SavedTensor
 from meshwright.runtime.segment_nodes import Guard
-from meshwright.tensor.aliases import copy_with_gaps
 from meshwright.tensor.marks import WriteMark
 from meshwright.tensor.sharded import (
     ShardedTensor,
@@ -34,6 +33,7 @@ from meshwright.tensor.sharded import (
     plain,
     relayout,
 )
+from meshwright.tensor.strides import copy_with_gaps
 from meshwright.trace.draw_tree import current_states, drawing_from
 from meshwright.trace.eager import changed_inputs, replay_forward, stand_ins
 from meshwright.trace.encoding import Ref

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 
 import torch
@@ -16,8 +16,8 @@ from meshwright.runtime.lazy_logits import LazyLogits, blank_logits
 from meshwright.runtime.program import write_buffers
 from meshwright.runtime.segment_nodes import InnerGate, Output, SourceGate
 from meshwright.tensor import order
-from meshwright.tensor.aliases import copy_with_gaps
-from meshwright.tensor.sharded import ShardedTensor, copy_of, with_strides
+from meshwright.tensor.sharded import ShardedTensor, copy_of
+from meshwright.tensor.strides import restrided
 from meshwright.trace.eager import fill_kept
 from meshwright.trace.encoding import Ref
 from meshwright.trace.kept import OutputKey
@@ -69,14 +69,8 @@ def _finish_forward(call: StepCall, outputs: Mapping[OutputKey, Tensor]) -> dict
         strides = (
             run.kept[ref].stride() if ref in run.kept else first_meta(run.entries, ref).strides
         )
-        made[ref] = _restrided(outputs[key], strides)
+        made[ref] = restrided(outputs[key], strides)
     return made
-
-
-def _restrided(values: Tensor, strides: Sequence[int]) -> Tensor:
-    if isinstance(values, ShardedTensor):
-        return with_strides(values, strides)
-    return copy_with_gaps(values, strides)
 
 
 def _with_views(

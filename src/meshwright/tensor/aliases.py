@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -15,24 +14,16 @@ from meshwright.errors import InexactError
 from meshwright.layout.layout import Layout
 from meshwright.layout.placement import REPLICATE, Partial
 from meshwright.layout.reshard import plan_reshard
-from meshwright.rules.factories import strides_like
 from meshwright.tensor import order
 from meshwright.tensor.memory import Memory, ViewOp, Watcher, replay
 from meshwright.tensor.sharded import (
     ShardedTensor,
     copy_of,
-    layout_of,
     overwrite,
     shard_of,
-    with_strides,
     wrap,
 )
-
-
-def is_dense(tensor: torch.Tensor) -> bool:
-    dense = strides_like(tensor.shape, tensor.stride())
-    pairs = zip(tensor.shape, tensor.stride(), dense, strict=True)
-    return not tensor.storage_offset() and all(n == 1 or a == b for n, a, b in pairs)
+from meshwright.tensor.strides import without_repeats
 
 
 def _version(tensor: ShardedTensor) -> int:
@@ -83,33 +74,6 @@ class ReshardedView(Watcher):
             distinct.copy_(without_repeats(values, target))
         overwrite(compact, base, replicated)
         self.base_version = _version(self.base)
-
-
-def without_repeats(tensor: torch.Tensor, expanded: torch.Tensor) -> torch.Tensor:
-    """Narrow `tensor` to length 1 in each dim along which `expanded` only repeats itself."""
-    for dim, stride in enumerate(expanded.stride()):
-        if not stride and expanded.shape[dim] > 1:
-            tensor = tensor.narrow(dim, 0, 1)
-    return tensor
-
-
-def copy_with_gaps(tensor: torch.Tensor, strides: Sequence[int] | None = None) -> torch.Tensor:
-    """A detached copy, on which `reshape` and `contiguous` copy whenever they do for `strides`.
-
-    The default is the tensor's own.
-    """
-    strides = tensor.stride() if strides is None else strides
-    if isinstance(tensor, ShardedTensor):
-        return with_strides(copy_of(tensor, layout_of(tensor)), strides)
-    distinct = tensor.detach()[tuple(slice(None if stride else 1) for stride in strides)]
-    compact, span, full_span = [1] * tensor.ndim, 1, 1
-    for dim in sorted(range(tensor.ndim), key=lambda dim: (strides[dim], -dim)):
-        compact[dim] = span
-        if (size := distinct.shape[dim]) > 1:
-            compact[dim] += strides[dim] != full_span  # a gap of one element is as good as any
-            span, full_span = compact[dim] * size, strides[dim] * size
-    copy = distinct.new_empty_strided(distinct.shape, compact).copy_(distinct)
-    return copy if copy.shape == tensor.shape else copy.expand(tensor.shape)
 
 
 def tied_to_base(views: Any, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:

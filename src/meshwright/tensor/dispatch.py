@@ -39,6 +39,7 @@ from meshwright.tensor.sharded import (
     ShardedTensor,
     plain,
 )
+from meshwright.tensor.strides import is_dense
 
 _MOST_CACHED_CALLS = 32768
 """The limit for all ops together. A transformer's step adds about 125 for each new shape."""
@@ -127,7 +128,7 @@ def _handler_for(op: OpOverload) -> Handler:
         return _run_pack_padded_sequence
     if name == "_has_same_storage_numel":  # forward-mode autograd asks
         return lambda op, args, kwargs: (
-            args[0].numel() == args[1].numel() and all(map(aliases.is_dense, args))
+            args[0].numel() == args[1].numel() and all(map(is_dense, args))
         )
     if _torch.qualified_name(op) in blockwise.UPDATES:
         return blockwise.run_update

@@ -35,6 +35,7 @@ from meshwright.tensor.sharded import (
     wrap,
 )
 from meshwright.tensor.spec import Spec
+from meshwright.tensor.strides import is_dense
 
 _warned: set[OpOverload] = set()
 
@@ -107,7 +108,7 @@ def run_replicated(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     tensors = list(leaves(ShardedTensor, args, kwargs))
     grid, arguments = common_grid(op, tensors), bind(op, args, kwargs)
     written = list(leaves(Tensor, [arguments[name] for name in written_arguments(op)], {}))
-    if traits_of(op).depends_on_strides and not aliases.is_dense(tensors[0]):
+    if traits_of(op).depends_on_strides and not is_dense(tensors[0]):
         raise InexactError(
             f"{op} on a slice of a sharded tensor: clone it, and count any offset from there"
         )

@@ -15,9 +15,9 @@ from meshwright.layout.storage import accumulation_layout, compute_layout, one_o
 from meshwright.rules.call import Operand
 from meshwright.target import target_of
 from meshwright.tensor import order, replicated
-from meshwright.tensor.aliases import is_dense
 from meshwright.tensor.sharded import ShardedTensor, copy_of, layout_of, relayout
 from meshwright.tensor.spec import Spec
+from meshwright.tensor.strides import is_dense
 
 
 class GradientLayout:

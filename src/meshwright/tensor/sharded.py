@@ -259,30 +259,25 @@ def shard_of(tensor: Tensor, target: Layout, is_activation: bool = False) -> Ten
     return reshard_local(tensor.detach(), Layout.replicated(target.grid, tensor.shape), target)
 
 
-def copy_of(tensor: Tensor, target: Layout, is_activation: bool = False) -> ShardedTensor:
+def copy_of(
+    tensor: Tensor,
+    target: Layout,
+    is_activation: bool = False,
+    strides: Sequence[int] | None = None,
+) -> ShardedTensor:
     """A tensor with memory of its own under `target`, outside autograd."""
     local = shard_of(tensor, target, is_activation)
     if isinstance(tensor, ShardedTensor):
         spec, original = tensor._spec.fresh(target), tensor._local
     else:
         spec, original = Spec(Operand(target, tensor.dtype), tensor.device), tensor
+    if strides is not None:
+        spec = Spec(spec.operand, spec.device, strides)
     is_shared = _torch.shares_memory(local, original)
     copy = wrap(spec.empty_local().copy_(local) if is_shared else spec.conforming(local), spec)
     if order.active:
         copy._tag = getattr(tensor, "_tag", None) or order.running_tag()
     return copy
-
-
-def with_strides(tensor: ShardedTensor, strides: Sequence[int]) -> ShardedTensor:
-    """Outside autograd. It shares the shard, if that orders its dims as these strides do.
-
-    They may have gaps or repeats. They decide whether `reshape` and `contiguous` copy.
-    """
-    spec = Spec(tensor._spec.operand, tensor.device, strides)
-    restrided = wrap(spec.conforming(tensor._local), spec)
-    if order.active:
-        restrided._tag = order.tag_of(tensor)
-    return restrided
 
 
 def take_over(tensor: ShardedTensor, moved: ShardedTensor) -> None:
@@ -344,9 +339,8 @@ class _Relayout(torch.autograd.Function):
         ctx.source = layout_of(tensor).reduced() if is_sharded else None
         ctx.target = target
         ctx.set_materialize_grads(False)
-        copy = copy_of(tensor, target, is_activation=True)
-        is_alike = not keeps_strides or copy.stride() == tensor.stride()
-        return copy if is_alike else with_strides(copy, tensor.stride())
+        strides = tensor.stride() if keeps_strides else None
+        return copy_of(tensor, target, is_activation=True, strides=strides)
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor:  # type: ignore[override]

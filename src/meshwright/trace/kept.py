@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from meshwright import _torch
 from meshwright.errors import CaptureError
 from meshwright.ir.graph import Sink
-from meshwright.tensor.aliases import copy_with_gaps
-from meshwright.tensor.sharded import ShardedTensor, with_strides
-from meshwright.trace.encoding import Meta, Ref
+from meshwright.tensor.sharded import ShardedTensor
+from meshwright.tensor.strides import copy_with_gaps, restrided
+from meshwright.trace.encoding import Ref
 from meshwright.trace.history import History
 from meshwright.trace.log import Entry, first_meta, maker_of, memory_roots
 from meshwright.trace.pending import fill
@@ -118,7 +118,7 @@ def as_on_one_device(run: Run, results: Sequence[Tensor]) -> list[Tensor]:
     for ref, result in zip(refs, results, strict=True):
         if isinstance(result, ShardedTensor):
             meta = first_meta(run.entries, ref)
-            known[ref] = _with_strides(result, meta) if meta.shape == result.shape else result
+            known[ref] = restrided(result, meta.strides) if meta.shape == result.shape else result
     if len(known) > 1 and (views := [r for r in known if known.keys() & _bases(run.entries, r)]):
         roots = memory_roots(run.entries)
         reshaped = reshaped_in_place(run.entries, roots)
@@ -144,6 +144,8 @@ def views_of_batch(run: Run) -> tuple[list[Ref], set[Ref]]:
     roots = memory_roots(run.entries)
     views = [ref for ref in run.kept if ref in roots and roots[ref] in run.batch]
     views = [ref for ref in views if run.kept[ref].device == run.inputs[roots[ref]].device]
+    if not views:
+        return [], set()
     tied = reshaped_in_place(run.entries, roots) & {roots[ref] for ref in views}
     tied |= {roots[ref] for ref in views if run.kept[ref].requires_grad}
     return [ref for ref in views if roots[ref] not in tied], tied
@@ -158,7 +160,7 @@ def as_views(run: Run, views: Sequence[Ref], known: dict[Ref, Tensor]) -> dict[R
             chain.append(ref)
             ref = base_of(run.entries, ref)
         if ref not in made and ref not in run.inputs:  # the calls count on its strides
-            made[ref] = _with_strides(known[ref], first_meta(run.entries, ref))
+            made[ref] = restrided(known[ref], first_meta(run.entries, ref).strides)
         for ref in reversed(chain):
             made[ref] = remade_view(run.entries, ref, ChainMap(made, known), run.scalars)
     return made
@@ -169,9 +171,3 @@ def _copied(values: Tensor, pending: Tensor | None) -> Tensor:
     if pending is None or pending.is_contiguous():
         return values.clone()
     return copy_with_gaps(values, pending.stride())
-
-
-def _with_strides(values: Tensor, meta: Meta) -> Tensor:
-    if isinstance(values, ShardedTensor):
-        return with_strides(values, meta.strides)
-    return values.new_empty_strided(meta.shape, meta.strides).copy_(values)
