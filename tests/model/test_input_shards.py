@@ -94,3 +94,24 @@ def _handles_inputs(setting):
 
 def test_autograd_takes_an_input_and_its_shard_for_one_tensor():
     check_script(_handles_inputs, {"dp": 2})
+
+
+class Counting(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(3, 2)
+        self.register_buffer("state", torch.ones(5, 3))
+
+    def forward(self, x, state):
+        state.add_(1)
+        return super().forward(x * self.state.clone()).sum()
+
+
+def _passes_its_own_buffer(setting):
+    torch.manual_seed(0)
+    model, x = Counting(), torch.randn(5, 3)
+    setting.prepare(model, sgd(model), None)
+    return model(x, model.state), model(x, model.state[:, :2]), model.state
+
+
+def test_a_buffer_that_is_also_an_input_shows_a_write_at_once():
+    check_script(_passes_its_own_buffer, {"dp": 2})

@@ -304,3 +304,17 @@ def test_accumulation_adds_to_the_gradient_that_is_there(how):
     step.update()
     sgd(plain).step()
     torch.testing.assert_close(whole(model.bias), plain.bias.detach())
+
+
+@pytest.mark.parametrize("has_break", [False, True])
+def test_kept_windows_still_overlap(has_break):
+    def keeps_windows(state, model, x):
+        state.log.append(((output := model(x)).detach().sum(1) * 1).unfold(0, 3, 1))
+        return output * (output.sum().item() if has_break else 1)
+
+    def writes_to_one(state):
+        state.log[-1][0].fill_(9)
+
+    actual = history(STATIC, keeps_windows, after=writes_to_one)
+    expected = history(Setting(), keeps_windows, after=writes_to_one)
+    torch.testing.assert_close(actual, expected, **TOLERANCE)

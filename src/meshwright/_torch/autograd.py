@@ -11,7 +11,7 @@ import torch.utils.checkpoint
 from torch.utils import _python_dispatch
 
 from meshwright._torch.kernels import never_compiled
-from meshwright._torch.modes import outside_tracing, untraced
+from meshwright._torch.modes import DispatchMode, outside_tracing, untraced
 from meshwright._torch.tensors import is_referred_to
 
 AutogradNode = torch.autograd.graph.Node
@@ -67,6 +67,39 @@ def hook_registry(tensor: torch.Tensor) -> Mapping[int, Any]:
     torch.Tensor.register_hook(tensor, lambda _: None).remove()
     assert tensor._backward_hooks is not None
     return tensor._backward_hooks
+
+
+def with_history_of(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """`values`, as the same result of the same autograd node as `tensor`, and with its write count.
+
+    Autograd gives a saved tensor's history to whatever an unpack hook returns in its place.
+    """
+    with _Returning(values.detach()):
+        counted = tensor.detach()
+    with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: counted):
+        saver = _Save.apply(tensor)
+    return saver.grad_fn.saved_tensors[0]
+
+
+class _Returning(DispatchMode):
+    def __init__(self, result: torch.Tensor) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._result = result
+
+    def __torch_dispatch__(self, *_: object, **__: object) -> torch.Tensor:  # type: ignore[override]
+        return self._result
+
+
+class _Save(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(tensor)
+        return torch.empty(0, device="cpu")
+
+
+def node_metadata(node: Any) -> dict[object, Any]:
+    """Torch's annotation takes this property for a method."""
+    return node.metadata
 
 
 def in_backward() -> bool:
@@ -265,8 +298,8 @@ def has_accumulator_hooks(tensor: torch.Tensor) -> bool:
     return has_node_hooks(node)
 
 
-class OwnHook(functools.partial[None]):
-    """A hook of ours on an autograd node. It changes no gradient, and needs no whole one."""
+class OwnHook(functools.partial[Any]):
+    """A hook of ours on an autograd node. It changes no value, and needs no whole one."""
 
 
 def has_node_hooks(node: AutogradNode) -> bool:

@@ -26,15 +26,15 @@ from meshwright.eager.hooks import run_unfused
 from meshwright.eager.lockstep import Lockstep
 from meshwright.eager.loss_scaling import LoopScaling, ScaledCall, with_scaled_gradient
 from meshwright.eager.offload import saving_on_host
+from meshwright.eager.scalar_outputs import as_output
 from meshwright.eager.zero import Gatherer, begin_forward
 from meshwright.errors import MeshwrightError
 from meshwright.model.adoption import KNOWN, adopt
 from meshwright.model.agreement import StepCheck
+from meshwright.model.buffers import check_buffers_filled
 from meshwright.model.input_shards import writing_back
 from meshwright.model.inputs import (
-    check_buffers_filled,
     in_train_step,
-    plain_scalar,
     split_batch,
     takes_local_inputs,
     warn_if_idle,
@@ -251,7 +251,7 @@ class CallHooks:
                 call.segment.close(error)
             if is_capturing.get() or error is not None:
                 return None
-            output = map_tensors(output, lambda tensor: plain_scalar(tensor, self.state.grid))
+            output = map_tensors(output, lambda tensor: as_output(tensor, self.state.grid))
             if call.scaled is not None:
                 output = call.scaled.end(output)
             call.outputs.append(output)

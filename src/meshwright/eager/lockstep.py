@@ -16,6 +16,7 @@ from meshwright import _torch
 from meshwright._torch import AutogradNode
 from meshwright.batch import Batch
 from meshwright.comm import world
+from meshwright.eager.scalar_outputs import given_gradient
 from meshwright.errors import CommunicationError, InexactError
 from meshwright.model.accumulation import reduce_gradients
 from meshwright.model.repeated_work import counting_repeats
@@ -119,7 +120,8 @@ class Lockstep:
     def _on_gradient(
         self, is_checked: bool, collectives: int, grads: Sequence[Tensor | None]
     ) -> None:
-        present = [grad for grad in grads if grad is not None]
+        given = [given_gradient(grad) for grad in grads if grad is not None]
+        present = [grad for grad in given if grad.ndim or type(grad) is torch.Tensor]
         # What follows a loss that the model itself returned cannot be a part of it.
         if self._count_collectives() != collectives and any(g.ndim or g != 1 for g in present):
             raise InexactError(f"between forward and backward the program calls {OWN_COLLECTIVE}")
@@ -132,7 +134,7 @@ class Lockstep:
                 self._allow_buckets()
             end = partial(self._end_backward, self._backward_id, is_checked)
             _torch.after_backward(partial(end, self._count_collectives()))
-        scalars = [grad for grad in present if not grad.ndim and type(grad) is torch.Tensor]
+        scalars = [grad for grad in present if not grad.ndim]
         self._loss_weight += sum(abs(grad.item()) for grad in scalars if grad.is_cpu or is_checked)
 
     def _allow_buckets(self) -> None:

@@ -12,12 +12,12 @@ from meshwright._torch import own_modules, own_tensors
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import Grid
 from meshwright.model import agreement
+from meshwright.model.buffers import share_buffers
 from meshwright.model.parameters import (
     check_swappable,
     held_elsewhere,
     outside_parameters,
     shard_parameters,
-    share_buffers,
 )
 from meshwright.plan.optimizers import OptimizerLike, groups_of
 from meshwright.plan.parallelized import ATTRIBUTE, Parallel, parallel_state

@@ -7,14 +7,14 @@ import warnings
 from collections.abc import Iterator
 from contextvars import ContextVar
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from meshwright.batch import Batch, batch_size, sample_tensors
-from meshwright.errors import MeshwrightError
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import Grid
 from meshwright.layout.placement import Shard
 from meshwright.layout.roles import AxisRole, axis_for
+from meshwright.model.buffers import is_buffer_or_view
 from meshwright.plan.parallelized import Parallel
 from meshwright.plan.plan import Plan
 from meshwright.plan.styles import Rowwise
@@ -55,6 +55,8 @@ def split_batch(batch: Nested, state: Parallel) -> Nested:
 
 
 def _shard_input(tensor: Tensor, has_samples: bool, state: Parallel) -> Tensor:
+    if is_buffer_or_view(tensor):  # forward may write to it by one name, and read it by the other
+        return tensor
     grid = state.grid
     sequence_dim = state.sequence_dims.get((tensor.ndim, tensor.is_floating_point()))
     is_plain = not isinstance(tensor, ShardedTensor)
@@ -103,12 +105,3 @@ def plain_scalar(tensor: Tensor, grid: Grid) -> Tensor:
     if tensor.ndim or not isinstance(tensor, ShardedTensor):
         return tensor
     return relayout(tensor, Layout.replicated(grid, ())).local()
-
-
-def check_buffers_filled(model: nn.Module) -> None:
-    for name, buffer in model.named_buffers():
-        if buffer.is_meta:
-            raise MeshwrightError(
-                f"the buffer {name} has no values: the model was built on the meta device. "
-                "Fill it with mw.load(name_or_folder, model) or mw.load(None, model)"
-            )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import weakref
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -13,14 +13,13 @@ from torch import Tensor, nn
 
 from meshwright import _torch
 from meshwright.comm import world
-from meshwright.comm.reshard import reshard_local
 from meshwright.errors import MeshwrightError, PlanError
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import Grid
 from meshwright.model.agreement import check_same_sharing
 from meshwright.model.offload import offload_parameter
 from meshwright.model.precision import move_step_counts
-from meshwright.model.sharing import are_same_view, is_owned_on, sharing_groups
+from meshwright.model.sharing import are_same_view, from_first_rank, is_owned_on, sharing_groups
 from meshwright.plan.optimizers import OptimizerLike, groups_of, members_of
 from meshwright.rules.call import Operand
 from meshwright.tensor.gradient_layout import GradientLayout
@@ -28,9 +27,8 @@ from meshwright.tensor.memory import Memory, Unfilled
 from meshwright.tensor.order import tag_for
 from meshwright.tensor.sharded import ShardedTensor, plain
 from meshwright.tensor.spec import Spec
-from meshwright.tensor.strides import is_dense, without_repeats
+from meshwright.tensor.strides import is_dense
 
-_SHARED_AT = "_meshwright_shared_at"
 _HARMLESS_OVERRIDES = {
     *vars(type("Empty", (), {})),
     *("__new__", "__init__", "__repr__", "__deepcopy__", "__reduce_ex__"),
@@ -184,40 +182,10 @@ def _can_keep_memory(parameter: Tensor, layout: Layout, device: torch.device) ->
 def _wrap_in_place(parameter: Tensor, layout: Layout, grid: Grid) -> ShardedTensor:
     local = parameter.data
     spec = Spec(Operand(layout, local.dtype, is_weight=True), local.device, local.stride())
-    first = _from_first_rank(local, layout, grid)
+    first = from_first_rank(local, layout, grid)
     if world.rank() not in layout.grid:
         return ShardedTensor(spec.empty_local(), spec)
     return ShardedTensor(local if _torch.shares_memory(first, local) else local.copy_(first), spec)
-
-
-def share_buffers(modules: Iterable[nn.Module], grid: Grid, device: torch.device) -> None:
-    """Give all buffers rank 0's values, on `device`. Each stays the same Python object."""
-    buffers = dict.fromkeys(buffer for module in modules for buffer in module.buffers(False))
-    moved: dict[Hashable, tuple[Tensor, Tensor]] = {}
-    for buffer in buffers:
-        if buffer.is_meta or isinstance(buffer, ShardedTensor):
-            continue
-        with torch.inference_mode(buffer.is_inference()), torch.no_grad():
-            if not is_owned_on(buffer, device):
-                view = buffer.data_ptr(), buffer.shape, buffer.stride(), buffer.dtype
-                if view not in moved:
-                    moved[view] = buffer.data, buffer.to(device, copy=True)
-                buffer.data = moved[view][1]
-            distinct = without_repeats(buffer.data, buffer)
-            first = _from_first_rank(distinct, Layout.replicated(grid, distinct.shape), grid)
-            if not _torch.shares_memory(first, distinct):
-                distinct.copy_(first)
-        vars(buffer)[_SHARED_AT] = _torch.write_count(buffer)
-
-
-def is_as_shared(buffer: Tensor) -> bool:
-    """Whether it got the first rank's values, and has not been written to since."""
-    return vars(buffer).get(_SHARED_AT) == _torch.write_count(buffer)
-
-
-def _from_first_rank(tensor: Tensor, layout: Layout, grid: Grid) -> Tensor:
-    source = Layout.replicated(Grid((), (), grid.ranks[:1]), tensor.shape)
-    return reshard_local(tensor.detach(), source, layout)
 
 
 def _sharded(
@@ -229,7 +197,7 @@ def _sharded(
         return ShardedTensor(spec.empty_local(), spec, Memory(unfilled))
     if isinstance(tensor, ShardedTensor):  # a plain parameter's gradient, or state made from it
         tensor = plain(tensor)
-    shard = _from_first_rank(tensor.to(device), layout, grid)
+    shard = from_first_rank(tensor.to(device), layout, grid)
     if _torch.shares_memory(shard, tensor) or shard.untyped_storage().nbytes() > shard.nbytes:
         shard = spec.empty_local().copy_(shard)
     return ShardedTensor(spec.conforming(shard), spec)

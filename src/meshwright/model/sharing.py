@@ -8,6 +8,9 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
+from meshwright.comm.reshard import reshard_local
+from meshwright.layout.layout import Layout
+from meshwright.layout.mesh import Grid
 from meshwright.tensor.sharded import ShardedTensor
 
 
@@ -80,3 +83,8 @@ def _overlap(one: Tensor, other: Tensor) -> bool:
     )
     first.fill_(True)
     return bool(second.any())
+
+
+def from_first_rank(tensor: Tensor, layout: Layout, grid: Grid) -> Tensor:
+    source = Layout.replicated(Grid((), (), grid.ranks[:1]), tensor.shape)
+    return reshard_local(tensor.detach(), source, layout)

@@ -19,8 +19,8 @@ from meshwright.errors import CaptureError, MeshwrightError
 from meshwright.ir.sizes import Shapes
 from meshwright.layout.roles import AxisRole
 from meshwright.layout.sharding import even_sizes
+from meshwright.model.buffers import check_buffers_filled
 from meshwright.model.gradients import optimized_parameters
-from meshwright.model.inputs import check_buffers_filled
 from meshwright.model.parameters import outside_parameters
 from meshwright.plan.parallelized import Parallel
 from meshwright.rules.constraint import constrain_samples

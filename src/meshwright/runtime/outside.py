@@ -10,7 +10,7 @@ from torch import Tensor
 from meshwright import _torch
 from meshwright.ir.graph import InputKey, Source
 from meshwright.layout.mesh import Grid
-from meshwright.model.parameters import is_as_shared
+from meshwright.model.buffers import is_as_shared
 from meshwright.runtime.call import StepCall
 from meshwright.runtime.recording import Recording
 from meshwright.runtime.request import Task

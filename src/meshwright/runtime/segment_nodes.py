@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from meshwright._torch import AutogradNode
+from meshwright.tensor.outside import MADE_PLAIN
 from meshwright.trace.encoding import Ref
 
 
@@ -32,7 +33,7 @@ class GradientExchange(Protocol):
 
 
 def _set_up(ctx: Any, call: GradientExchange) -> None:
-    ctx.call, ctx.made_plain = call, True
+    ctx.call, ctx.metadata[MADE_PLAIN] = call, True
     ctx.set_materialize_grads(False)
 
 
@@ -96,7 +97,7 @@ class Guard(torch.autograd.Function):
     def forward(
         ctx: Any, check: Callable[[], None], count: int, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
-        ctx.check, ctx.others, ctx.made_plain = check, len(tensors) - count, True
+        ctx.check, ctx.others, ctx.metadata[MADE_PLAIN] = check, len(tensors) - count, True
         ctx.set_materialize_grads(False)
         return tuple(tensor.detach() for tensor in tensors[:count])
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from meshwright._torch import AutogradNode
+from meshwright._torch import AutogradNode, node_metadata
 from meshwright.comm import world
 from meshwright.errors import CommunicationError
 from meshwright.layout.mesh import Grid
@@ -13,6 +13,8 @@ from meshwright.tensor import order
 
 _EQUAL = "_meshwright_equal"
 """The attribute of a parameter that has rank 0's values: its id, and whether it was in use."""
+MADE_PLAIN = "made_plain"
+"""In the metadata of an autograd node at which sharded tensors have become plain."""
 
 
 def is_pinned(parameter: Tensor) -> bool:
@@ -28,7 +30,7 @@ def check_sources(tensors: list[Tensor], grid: Grid) -> None:
     waiting: list[AutogradNode | None] = [tensor.grad_fn for tensor in tensors]
     while waiting:
         node = waiting.pop()
-        if node is not None and node not in seen and not hasattr(node, "made_plain"):
+        if node is not None and node not in seen and MADE_PLAIN not in node_metadata(node):
             seen.add(node)
             if hasattr(node, "variable"):
                 sources.append(node.variable)

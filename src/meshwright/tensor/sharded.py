@@ -27,6 +27,7 @@ from meshwright.rules.call import Operand
 from meshwright.tensor import dtensor, order, replicated
 from meshwright.tensor.address import OpaqueAddress, refuse_address
 from meshwright.tensor.memory import Memory, ViewOp
+from meshwright.tensor.outside import MADE_PLAIN
 from meshwright.tensor.repetition import Causes
 from meshwright.tensor.spec import Spec, everywhere
 
@@ -356,7 +357,7 @@ class _Relayout(torch.autograd.Function):
 class _Full(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: ShardedTensor) -> Tensor:
-        ctx.source, ctx.made_plain = layout_of(tensor).reduced(), True
+        ctx.source, ctx.metadata[MADE_PLAIN] = layout_of(tensor).reduced(), True
         return full_of(tensor)
 
     @staticmethod
@@ -377,7 +378,7 @@ class _Local(torch.autograd.Function):
     def forward(ctx: Any, tensor: ShardedTensor) -> Tensor:
         if tensor._memory.watcher is not None:
             tensor._memory.watcher.peek(tensor)
-        ctx.held, ctx.made_plain = tensor._spec.layout, True
+        ctx.held, ctx.metadata[MADE_PLAIN] = tensor._spec.layout, True
         if tensor._spec.layout.is_partial and tensor._memory.partial_shard is not None:
             return tensor._local.clone()  # a later op may reduce this memory in place
         return tensor._local.detach()

@@ -18,6 +18,16 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return not tensor.storage_offset() and all(n == 1 or a == b for n, a, b in pairs)
 
 
+def may_overlap(tensor: torch.Tensor) -> bool:
+    """Whether two of its elements may have one address, as after `expand` or `unfold`."""
+    span = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride < span:
+            return True
+        span += stride * (size - 1)
+    return False
+
+
 def without_repeats(tensor: torch.Tensor, expanded: torch.Tensor) -> torch.Tensor:
     """Narrow `tensor` to length 1 in each dim along which `expanded` only repeats itself."""
     for dim, stride in enumerate(expanded.stride()):

@@ -14,7 +14,7 @@ from meshwright import _torch
 from meshwright.errors import CaptureError
 from meshwright.ir.graph import Sink
 from meshwright.tensor.sharded import ShardedTensor
-from meshwright.tensor.strides import copy_with_gaps, restrided
+from meshwright.tensor.strides import copy_with_gaps, may_overlap, restrided
 from meshwright.trace.encoding import Ref
 from meshwright.trace.history import History
 from meshwright.trace.log import Entry, first_meta, maker_of, memory_roots
@@ -91,7 +91,7 @@ def plan_kept(
         if root in run.inputs:
             is_view = run.inputs[root].device == fake.device
         else:
-            is_view = sharers[root] > 1 or 0 in fake.stride()
+            is_view = sharers[root] > 1 or may_overlap(fake)
         is_view = is_view and root is not ref and root not in reshaped
         if is_view:
             plan.views.append(ref)

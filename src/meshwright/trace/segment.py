@@ -16,6 +16,7 @@ from torch import Tensor
 from meshwright import _torch
 from meshwright.errors import CaptureError
 from meshwright.ir.graph import Graph, InputKey, Node, Role, Sink, Source, Value
+from meshwright.tensor.strides import may_overlap
 from meshwright.trace.ambient import Ambient
 from meshwright.trace.encoding import Ref
 from meshwright.trace.heads import Head, head_of
@@ -147,7 +148,7 @@ def _add_outputs(
             fake.requires_grad and fake.is_leaf and (root is ref or ref in changed)
         ):
             raise CaptureError("it keeps a tensor for its .grad")
-        if root is not ref and (is_input or sharers[root] > 1 or 0 in fake.stride()):
+        if root is not ref and (is_input or sharers[root] > 1 or may_overlap(fake)):
             if root in reshaped:
                 raise CaptureError("it keeps views of a tensor that it has reshaped in place")
             views.update(chain := _views_up_to(forward, ref, root))

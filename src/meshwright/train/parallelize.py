@@ -26,13 +26,13 @@ from meshwright.ir.graph import Graph, Source
 from meshwright.layout.mesh import Grid, Mesh
 from meshwright.layout.roles import AxisRole
 from meshwright.model import agreement, precision
+from meshwright.model.buffers import share_buffers
 from meshwright.model.inputs import takes_local_inputs
 from meshwright.model.offload import offload_model
 from meshwright.model.parameters import (
     check_swappable,
     outside_parameters,
     shard_parameters,
-    share_buffers,
 )
 from meshwright.placement.arrange import arrange, needs_graph, recomputed_ops
 from meshwright.placement.fp8 import NO_FP8, fp8_modules, multiply_in_fp8

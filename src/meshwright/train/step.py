@@ -50,7 +50,8 @@ class TrainStep:
         static: Capture forward and backward as a program, or after a graph break as several.
             False runs them op by op, with no microbatches.
         compile: Also compile the program's compute with Inductor.
-        clip_norm: The largest global 2-norm of the gradients. None clips nothing.
+        clip_norm: The largest global 2-norm of the model's and the optimizer's gradients. None
+            clips nothing.
     """
 
     def __init__(
