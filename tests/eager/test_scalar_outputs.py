@@ -58,3 +58,46 @@ def _gradient_is_sharded():
 
 def test_backward_stays_sharded_and_notices_a_write_to_a_saved_term():
     assert run_ranks(2, _gradient_is_sharded) == [[3], [2]]
+
+
+class Unbinding(TwoTerms):
+    def forward(self, x):
+        first, second, third = self.layers(x).square().mean(0)
+        return first * second + third, first, third
+
+
+def hooks_a_view_of_a_segment(setting):
+    def loss_fn(model, x):
+        model.layers(x).sum().item()
+        total, term, _ = model(x)
+        term.register_hook(lambda grad: 3 * grad)
+        return total + term
+
+    model = Unbinding()
+    train = setting.prepare(model, sgd(model), None, loss_fn)
+    return [train(X) for _ in range(3)]
+
+
+@pytest.mark.filterwarnings("ignore:graph break", "ignore:a part of the step runs")
+def test_a_program_notices_a_hook_on_a_returned_view():
+    check_script(hooks_a_view_of_a_segment, {"dp": 2}, mode="static")
+
+
+@pytest.mark.parametrize(
+    "want",
+    [
+        lambda total, term: (term.register_hook(lambda grad: grad), total.backward()),
+        lambda total, term: (term.retain_grad(), total.backward()),
+        lambda total, term: torch.autograd.grad(total, term),
+    ],
+)
+def test_fp16_in_a_loop_refuses_to_show_a_part_of_a_gradient(want):
+    model = TwoTerms()
+    mw.parallelize(model, None, mw.Mesh(dp=1), mw.Plan(precision="fp16"))
+    loss, term = model(X)
+    with pytest.raises(mw.MeshwrightError, match="uses inside the model"):
+        want(loss + term, term)
+    _, term = model(X)
+    term.retain_grad()
+    (term / 8).backward()  # no other output takes part
+    assert term.grad == 1 / 8

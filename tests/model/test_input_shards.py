@@ -110,8 +110,31 @@ def _passes_its_own_buffer(setting):
     torch.manual_seed(0)
     model, x = Counting(), torch.randn(5, 3)
     setting.prepare(model, sgd(model), None)
-    return model(x, model.state), model(x, model.state[:, :2]), model.state
+    first = model(x, model.state)
+    model.state = model.state * 2
+    return first, model(x, model.state.detach()[:, :2]), model.state
 
 
 def test_a_buffer_that_is_also_an_input_shows_a_write_at_once():
     check_script(_passes_its_own_buffer, {"dp": 2})
+
+
+class Mask(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+
+class Asking(torch.nn.Linear):
+    def forward(self, x, mask):
+        return super().forward(x * (mask if isinstance(mask, Mask) else 1) * x._weight).sum()
+
+
+def _passes_marked_inputs(setting):
+    torch.manual_seed(0)
+    model, x = Asking(3, 2), torch.randn(5, 3)
+    setting.prepare(model, sgd(model), None)
+    x._weight = 2.0
+    return model(x, torch.rand(5, 3).as_subclass(Mask))
+
+
+def test_an_input_keeps_its_class_and_its_private_attributes():
+    check_script(_passes_marked_inputs, {"dp": 2})

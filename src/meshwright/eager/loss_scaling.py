@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -23,9 +23,12 @@ from meshwright.model.gradients import gradient_norm, optimized_parameters
 from meshwright.model.inputs import in_train_step
 from meshwright.model.precision import check_overflow
 from meshwright.plan.parallelized import Parallel
+from meshwright.tensor.gradient_watch import GradientWatch
 from meshwright.tensor.nested import Nested, map_tensors, tensors_of
 from meshwright.tensor.sharded import ShardedTensor
 
+Edge = tuple[AutogradNode | None, int]
+"""A result of an autograd node."""
 _awaiting_backward: weakref.WeakSet[ScaledCall] = weakref.WeakSet()
 """The calls whose backward may still come. Their autograd graphs keep them alive."""
 _METADATA_FUNCTIONS = [
@@ -43,6 +46,11 @@ _METADATA_FUNCTIONS = [
 """Using a tensor with one of these adds nothing to the autograd graph."""
 _VIEW_PROPERTIES = ["T", "mT", "H", "mH", "real", "imag"]
 _ADVICE = "return that tensor from the module that you call, or use mw.TrainStep"
+_LACKS_INNER_USES = (
+    'with precision="fp16" in an ordinary loop, the gradient of a model\'s output lacks what comes '
+    "from its uses inside the model, so it cannot be hooked, retained or asked for: use "
+    'mw.TrainStep, or precision="bf16"'
+)
 
 
 class LoopScaling:
@@ -112,7 +120,18 @@ class ScaledCall:
             tensor.grad_fn  # noqa: B018  (a changed view gets its node when asked for it)
         self.numbers = range(self.numbers.start, _torch.next_autograd_number())
         _awaiting_backward.add(self)
-        return map_tensors(output, with_scaled_gradient)
+        own = [tensor for tensor in tensors_of(output) if _call_of_node(tensor.grad_fn) is self]
+        users: dict[Edge, list[AutogradNode]] = {(t.grad_fn, t.output_nr): [] for t in own}
+        for tensor in own:
+            self.unscale_at_exits(tensor.grad_fn, users)
+
+        def returned(tensor: Tensor) -> Tensor:
+            copy = with_scaled_gradient(tensor)
+            if inner_users := users.get((tensor.grad_fn, tensor.output_nr)):
+                _refuse_partial_gradient(copy, inner_users)
+            return copy
+
+        return map_tensors(output, returned)
 
     def scale_gradient_of(self, tensor: Tensor) -> Tensor:
         """Return a copy of `tensor` for use outside the call. Its gradient is scaled on entry."""
@@ -122,15 +141,22 @@ class ScaledCall:
         result.register_hook(self._on_gradient)
         return result.clone()
 
-    def unscale_at_exits(self, root: Any) -> None:
-        """Unscale along every edge that leaves the call's nodes, from `root` down."""
+    def unscale_at_exits(
+        self, root: Any, users: Mapping[Edge, list[AutogradNode]] | None = None
+    ) -> None:
+        """Unscale along every edge that leaves the call's nodes, from `root` down.
+
+        The nodes on the way that use one of the results in `users` are added there.
+        """
         waiting = [root]
         while waiting:
             node = waiting.pop()
             if ScaledCall in node.metadata:
                 continue
             node.metadata[ScaledCall], factors = self, {}
-            for index, (child, _) in enumerate(node.next_functions):
+            for index, (child, place) in enumerate(node.next_functions):
+                if users and (child, place) in users:
+                    users[child, place].append(node)
                 if (owner := _call_of_node(child)) is self:
                     waiting.append(child)
                 elif owner is not None:
@@ -156,6 +182,19 @@ class ScaledCall:
         if not keeps_graph:
             _awaiting_backward.discard(self)
         _intercept(True)
+
+
+def _refuse_partial_gradient(copy: Tensor, inner_users: Sequence[AutogradNode]) -> None:
+    """`copy` has left the model in place of a tensor that these nodes use."""
+    watch = GradientWatch(copy)
+
+    def refuse_if(is_wanted: Callable[[], bool], _: object) -> None:
+        if is_wanted():
+            raise InexactError(_LACKS_INNER_USES)
+
+    for node in inner_users:
+        node.register_prehook(_torch.OwnHook(refuse_if, watch.is_wanted))
+    copy.register_hook(_torch.OwnHook(refuse_if, watch.is_backward_input))  # no user runs then
 
 
 def _rescaled(

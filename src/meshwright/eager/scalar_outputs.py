@@ -14,6 +14,7 @@ from meshwright import _torch
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import Grid
 from meshwright.model.inputs import plain_scalar
+from meshwright.tensor.gradient_watch import GradientWatch
 from meshwright.tensor.outside import MADE_PLAIN
 from meshwright.tensor.sharded import ShardedTensor, layout_of, relayout
 
@@ -29,7 +30,9 @@ def as_output(tensor: Tensor, grid: Grid) -> Tensor:
         return plain_scalar(tensor, grid)
     _torch.node_metadata(node)[MADE_PLAIN] = True
     node.register_prehook(_torch.OwnHook(_sharded, tensor.output_nr, layout_of(tensor).reduced()))
-    return _torch.with_history_of(tensor, plain_scalar(tensor.detach(), grid))
+    twin = _torch.with_history_of(tensor, plain_scalar(tensor.detach(), grid))
+    GradientWatch.extend_to(twin)
+    return twin
 
 
 def _sharded(

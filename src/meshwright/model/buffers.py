@@ -38,11 +38,6 @@ def share_buffers(modules: Iterable[nn.Module], grid: Grid, device: torch.device
         vars(buffer)[_SHARED_AT] = _torch.write_count(buffer)
 
 
-def is_buffer_or_view(tensor: Tensor) -> bool:
-    """Whether it is a buffer of a parallelized model, or a view of one."""
-    return _SHARED_AT in vars(tensor) or _SHARED_AT in vars(_torch.base_of(tensor))
-
-
 def is_as_shared(buffer: Tensor) -> bool:
     """Whether it got the first rank's values, and has not been written to since."""
     return vars(buffer).get(_SHARED_AT) == _torch.write_count(buffer)

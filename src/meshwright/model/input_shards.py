@@ -100,9 +100,6 @@ class _InputPair:
 class _InputShard(ShardedTensor):
     """Its `.grad` is the original's, until autograd records a write to it."""
 
-    _original: Tensor
-    _first_node: _torch.AutogradNode | None
-
     def _stands_in(self) -> bool:
         with _torch.no_function_modes():
             return self.grad_fn is self._first_node and not self.retains_grad

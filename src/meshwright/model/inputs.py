@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextvars import ContextVar
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
+from meshwright import _torch
 from meshwright.batch import Batch, batch_size, sample_tensors
 from meshwright.layout.layout import Layout
 from meshwright.layout.mesh import Grid
 from meshwright.layout.placement import Shard
 from meshwright.layout.roles import AxisRole, axis_for
-from meshwright.model.buffers import is_buffer_or_view
 from meshwright.plan.parallelized import Parallel
 from meshwright.plan.plan import Plan
 from meshwright.plan.styles import Rowwise
 from meshwright.tensor.fallback import depth_of_user_code
+from meshwright.tensor.marks import memory_identity
 from meshwright.tensor.nested import Nested, map_tensors, replacing_tensors, tensors_of
-from meshwright.tensor.sharded import ShardedTensor, layout_of, relayout
+from meshwright.tensor.sharded import ShardedTensor, layout_of, relayout, users_attributes
 
 in_train_step = ContextVar("in_train_step", default=False)
 """True inside a `TrainStep`, which has checked and sharded the batch, and scales the loss."""
@@ -47,16 +49,35 @@ def split_batch(batch: Nested, state: Parallel) -> Nested:
     if takes_local_inputs(state.plan):
         return map_tensors(batch, lambda tensor: tensor.to(state.device))
     with_samples, shards = sample_tensors(batch), dict[int, Tensor]()
+    buffers = _buffer_memories(state.hooks.root())
     for index, tensor in enumerate(tensors := tensors_of(batch)):
-        if id(tensor) not in shards:  # attention asks whether `query is key`
+        if _must_stay(tensor, buffers):
+            shards[id(tensor)] = tensor
+        elif id(tensor) not in shards:  # attention asks whether `query is key`
             shard = shards[id(tensor)] = _shard_input(tensor, index in with_samples, state)
-            vars(shard).update({n: item for n, item in vars(tensor).items() if n[:1] != "_"})
+            vars(shard).update(users_attributes(tensor))
     return replacing_tensors(batch, [shards[id(tensor)] for tensor in tensors])
 
 
+def _buffer_memories(model: nn.Module | None) -> set[int]:
+    buffers = [] if model is None else model.buffers()
+    return {memory_identity(buffer) for buffer in buffers if _is_ordinary(buffer)}
+
+
+def _must_stay(tensor: Tensor, buffers: Collection[int]) -> bool:
+    """Forward may write to a buffer by one name and read it by another, or ask for a class."""
+    if isinstance(tensor, ShardedTensor):
+        return False
+    if type(tensor) is not Tensor:
+        return not _torch.passes_its_class_on(type(tensor))
+    return _is_ordinary(tensor) and memory_identity(tensor) in buffers
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.layout is torch.strided
+
+
 def _shard_input(tensor: Tensor, has_samples: bool, state: Parallel) -> Tensor:
-    if is_buffer_or_view(tensor):  # forward may write to it by one name, and read it by the other
-        return tensor
     grid = state.grid
     sequence_dim = state.sequence_dims.get((tensor.ndim, tensor.is_floating_point()))
     is_plain = not isinstance(tensor, ShardedTensor)

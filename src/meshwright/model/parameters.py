@@ -227,7 +227,7 @@ def _swap(parameter: Any, sharded: ShardedTensor, grid: Grid) -> None:
     gradient, requires_grad, parameter.grad = parameter.grad, parameter.requires_grad, None
     grad_dtype = parameter.grad_dtype
     can_learn = parameter.is_floating_point() or parameter.is_complex()
-    sharded._is_param = True  # type: ignore[attr-defined]
+    sharded._is_param = True
     sharded.__class__ = _sharded_class(parameter.__class__)
     torch.utils.swap_tensors(parameter, sharded)
     _torch.forget_gradient_hooks(parameter)

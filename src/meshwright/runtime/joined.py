@@ -9,11 +9,10 @@ that reads a tensor which has been overwritten since.
 from __future__ import annotations
 
 import contextlib
-import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -26,6 +25,7 @@ from meshwright.plan.parallelized import Parallel, random_mode
 from meshwright.runtime.call import StepCall
 from meshwright.runtime.overwrites import Overwrite, SavedTensor
 from meshwright.runtime.segment_nodes import Guard
+from meshwright.tensor.gradient_watch import GradientWatch
 from meshwright.tensor.marks import WriteMark
 from meshwright.tensor.sharded import (
     ShardedTensor,
@@ -126,8 +126,8 @@ class JoinedCall:
         self._marks = {ref: WriteMark.of(tensor) for ref, tensor in inputs.items()}
         self._generators = current_states(call.python.draws.first_states)
         self._saved: list[Tensor] | None = None
-        self._outputs: dict[Ref, tuple[weakref.ref[Tensor], Mapping[int, Any]]] = {}
-        """Those that later ops or backward have read, each with the hooks on its gradient."""
+        self._outputs: dict[Ref, GradientWatch] = {}
+        """Those that later ops or backward have read."""
         self._read_by_backward: dict[Ref, SavedTensor] = {}
         self._passes: dict[int, _BackwardPass] = {}
         """By their numbers. A hook may run one inside another."""
@@ -144,7 +144,7 @@ class JoinedCall:
     def watch(self, tensors: Mapping[Ref, Tensor]) -> None:
         plan = self._plan
         for ref in plan.inner | plan.read_by_backward.intersection(plan.differentiable):
-            self._outputs[ref] = weakref.ref(tensors[ref]), _torch.hook_registry(tensors[ref])
+            self._outputs[ref] = GradientWatch(tensors[ref])
         run = self._call.python
         changed = changed_inputs(run) if run.inputs.written else set()
         for ref in self._to_watch:
@@ -153,11 +153,6 @@ class JoinedCall:
 
     def is_read_by_backward(self, ref: Ref) -> bool:
         return ref in self._to_watch
-
-    def _is_watched(self, ref: Ref) -> bool:
-        tensor, hooks = self._outputs[ref][0](), self._outputs[ref][1]
-        is_asked = tensor is not None and (tensor.retains_grad or _torch.is_backward_input(tensor))
-        return is_asked or bool(hooks)
 
     def _current_pass(self) -> _BackwardPass:
         if (number := _torch.running_backward_id()) not in self._passes:
@@ -180,7 +175,7 @@ class JoinedCall:
     def inner_gradient(self, ref: Ref, node: AutogradNode) -> Tensor | None:
         """What the later outputs give to an inner tensor, if it or its `node` is watched."""
         current = self._current_pass()
-        if not (self._is_watched(ref) or _torch.has_node_hooks(node)):
+        if not (self._outputs[ref].is_wanted() or _torch.has_node_hooks(node)):
             return None
         if current.found is not None:
             raise InexactError(_TOO_LATE)
@@ -189,7 +184,7 @@ class JoinedCall:
         current.check_arrived()
         current.watched.add(ref)
         _, found = self._eager_gradients(current, [ref], [])
-        grad = self._like(found.get(ref), self._outputs[ref][0]())
+        grad = self._like(found.get(ref), self._outputs[ref].tensor())
         return self._guarded({ref: grad}, current)[ref]
 
     def source_gradients(self, refs: Sequence[Ref]) -> list[Tensor | None]:
@@ -228,13 +223,13 @@ class JoinedCall:
             return grads
         bypassed = self._plan.linked_from(current.arrived) & self._outputs.keys()
         refs = [ref for ref in self._plan.order if ref in bypassed]
-        alive = [tensor for ref in refs if (tensor := self._outputs[ref][0]()) is not None]
+        alive = [tensor for ref in refs if (tensor := self._outputs[ref].tensor()) is not None]
         check = partial(self._check_unwatched, refs)
         guarded = Guard.apply(check, len(given), *given.values(), *alive)
         return grads | dict(zip(given, guarded, strict=True))
 
     def _check_unwatched(self, refs: Sequence[Ref]) -> None:
-        if any(map(self._is_watched, refs)):
+        if any(self._outputs[ref].is_wanted() for ref in refs):
             raise InexactError(_SECOND_ORDER)
 
     def _free(self) -> None:

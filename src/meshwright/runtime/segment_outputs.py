@@ -35,7 +35,6 @@ def run_segment(call: StepCall, owner: Owner) -> None:
         with _torch.unprofiled():
             fill_kept(run, _with_views(run, plan, _finish_forward(call, outputs), None))
         return
-    _torch.watch_backward_inputs()
     with torch.inference_mode(False), torch.enable_grad():
         node = JoinedCall(call, owner)
         outputs = node.forward(call)

@@ -54,6 +54,13 @@ class ShardedTensor(Tensor):
     """For a parameter: whether its memory overlaps another tensor's."""
     _offloads: tuple[str, ...]
     """For a parameter: its plan's `offload`."""
+    _is_param: bool
+    """What makes `isinstance` take it for an `nn.Parameter`."""
+    _last_hook: Any
+    """For a leaf: the handle of its `GradientLayout`."""
+    _original: Tensor
+    _first_node: _torch.AutogradNode | None
+    """These two are an input's: see `model/input_shards.py`."""
     _host: Any
     """For a tensor that has been offloaded: its `HostShard`."""
 
@@ -234,6 +241,12 @@ def wrap(local: Tensor, spec: Spec, memory: Memory | None = None) -> ShardedTens
     tensor = spec.make_wrapper(ShardedTensor, *spec.wrapper_arguments)
     tensor._local, tensor._spec, tensor._memory = local, spec, memory or Memory()
     return tensor
+
+
+def users_attributes(tensor: Tensor) -> dict[str, Any]:
+    """Those that a shard of the tensor should have too."""
+    own = {"_local", *ShardedTensor.__annotations__}
+    return {name: item for name, item in vars(tensor).items() if name not in own}
 
 
 def layout_of(tensor: Tensor) -> Layout:
