@@ -125,6 +125,8 @@ class Mask(torch.Tensor):
 
 class Asking(torch.nn.Linear):
     def forward(self, x, mask):
+        x.calls = getattr(x, "calls", 0) + 1
+        vars(x).pop("once", None)
         return super().forward(x * (mask if isinstance(mask, Mask) else 1) * x._weight).sum()
 
 
@@ -132,9 +134,9 @@ def _passes_marked_inputs(setting):
     torch.manual_seed(0)
     model, x = Asking(3, 2), torch.randn(5, 3)
     setting.prepare(model, sgd(model), None)
-    x._weight = 2.0
-    return model(x, torch.rand(5, 3).as_subclass(Mask))
+    x._weight = x.once = 2.0
+    return [model(x, torch.rand(5, 3).as_subclass(Mask)) for _ in range(2)], vars(x)
 
 
-def test_an_input_keeps_its_class_and_its_private_attributes():
+def test_an_input_keeps_its_class_and_its_attributes():
     check_script(_passes_marked_inputs, {"dp": 2})

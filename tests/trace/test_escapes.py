@@ -300,6 +300,7 @@ def hooks_in_a_weight(world, model, x):
 REFUSED = {
     "conjugate": lambda world, model, x: model(x) * CONJUGATE.resolve_conj().mul_(2).imag,
     "as a gradient": hooks_in_a_weight,
+    "reads a generator": lambda w, m, x: m(x) * torch.rand(3) * int(torch.get_rng_state().sum()),
     "had not run yet": forks_the_generator,
     "generator in another thread": lambda w, m, x: m(x) * torch.rand(3) + in_thread(torch.rand, 3),
     "cannot wait for that thread": lambda w, m, x: m(x) * in_thread(w.counter.add_(1).tolist)[0],

@@ -12,4 +12,5 @@ from meshwright._torch.kernels import *
 from meshwright._torch.modes import *
 from meshwright._torch.modules import *
 from meshwright._torch.ops import *
+from meshwright._torch.overrides import *
 from meshwright._torch.tensors import *

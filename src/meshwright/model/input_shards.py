@@ -16,7 +16,7 @@ from meshwright.batch import Batch, write_back
 from meshwright.errors import MeshwrightError
 from meshwright.model.containers import mirroring_containers
 from meshwright.tensor.nested import tensors_of
-from meshwright.tensor.sharded import ShardedTensor, layout_of, plain, shard_of
+from meshwright.tensor.sharded import ShardedTensor, layout_of, plain, shard_of, users_attributes
 
 _GRAD: Any = Tensor.grad
 
@@ -54,6 +54,7 @@ class _InputPair:
         self._writes = _torch.write_count(self._original)
         self._memory, self._node = shard._memory, shard.grad_fn
         self._geometry = shard.shape, shard.stride()
+        self._attributes = users_attributes(shard)
 
     def stand_in(self) -> None:
         """A shard on another device is a copy in plain PyTorch too."""
@@ -77,6 +78,7 @@ class _InputPair:
 
     def update_original(self, as_output: Callable[[Tensor], Any]) -> None:
         original, shard = self._original, self._shard
+        self._update_attributes()
         if isinstance(shard, _InputShard):
             shard.hand_over_gradient()
             if shard.is_leaf and shard.requires_grad:
@@ -95,6 +97,14 @@ class _InputPair:
         elif shard._memory.writes:  # autograd has recorded the write
             with torch.enable_grad():
                 write_back(self._originals, self._index, as_output(shard).full())
+
+    def _update_attributes(self) -> None:
+        before, after = self._attributes, users_attributes(self._shard)
+        for name in before.keys() - after.keys():
+            vars(self._original).pop(name, None)
+        for name, value in after.items():
+            if name not in before or value is not before[name]:
+                vars(self._original)[name] = value
 
 
 class _InputShard(ShardedTensor):

@@ -233,6 +233,7 @@ def _refuse_as_plain_data(target: Tensor, value: Tensor) -> None:
 
 
 _torch.allow_foreach(ShardedTensor)
+_torch.hand_on_dropped_arguments()
 _torch.before_data_assignment(_refuse_as_plain_data)
 
 

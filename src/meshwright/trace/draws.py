@@ -7,7 +7,7 @@ draw comes next. Python that rewinds it, as activation checkpointing does, then 
 from __future__ import annotations
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import pairwise
 
 import torch
@@ -26,6 +26,7 @@ _STAND_IN = (
     "a generator has a state that a step saved after a random op, which had not run yet: "
     "keep a torch.Generator, and pass it to the ops"
 )
+_READS_STAND_IN = "it reads a generator's state after a random op: read it between steps"
 _MOVED = "after a random op, it moves the generator in another thread or to an older state"
 _STAND_IN_STRIDE = 157
 """How far a draw moves its generator meanwhile. Real draws seldom take just so many numbers."""
@@ -175,6 +176,14 @@ class Draws:
         if state in self._stand_ins or any(state in each.stand_ins for each in self._streams()):
             raise NoBreakError(_STAND_IN)  # real calls would draw from the wrong state too
 
+    def check_not_read(self, inputs: Collection[Tensor]) -> None:
+        """The Python has read values that may follow from these tensors."""
+        for stream in self._streams():
+            with _torch.untraced():
+                states = [t for t in inputs if type(t) is Tensor and _is_like(t, stream.start[0])]
+            if any(_as_bytes([state]) in stream.stand_ins for state in states):
+                raise NoBreakError(_READS_STAND_IN)
+
     def _streams(self) -> list[Stream]:
         explicit = list(self._explicit.values())
         return explicit if self._default is None else [*explicit, self._default]
@@ -217,6 +226,10 @@ class Draws:
     @property
     def has_begun(self) -> bool:
         return bool(self._default or self._explicit)
+
+
+def _is_like(tensor: Tensor, state: Tensor) -> bool:
+    return (tensor.dtype, tensor.device, tensor.shape) == (state.dtype, state.device, state.shape)
 
 
 def _as_bytes(states: Sequence[Tensor]) -> bytes:

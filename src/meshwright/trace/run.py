@@ -215,6 +215,8 @@ class OpenRun:
         """Leave the tensors and generators as the program must find them, or refuse the run."""
         self._rewind()
         self.cursor.inputs.check_unchanged()
+        if self.cursor.inputs.is_read:
+            self.draws.check_not_read(self.cursor.inputs.values())
         self.tracer.special.check_arrays()
         self.tracer.special.old_gradients.check()
         last_settings = kernel_settings(self.step.device.type)
