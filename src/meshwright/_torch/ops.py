@@ -12,6 +12,7 @@ OpOverloadPacket = torch._ops.OpOverloadPacket
 Args = Sequence[Any]
 Kwargs = dict[str, Any]
 """The arguments of an op or of a module's call. Only the callee knows their types."""
+ZERO_TENSOR = torch.ops.aten._efficientzerotensor.default
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default
 _data_checks: list[Callable[[torch.Tensor, torch.Tensor], None]] = []
 _kernels = torch.library.Library("aten", "IMPL")

@@ -36,6 +36,7 @@ _PHYSICAL |= {aten._neg_view.default: aten.neg.default}
 """These views only set a flag, which the copies that a graph leaves out would have resolved."""
 _RANDOM_FILLS = {"uniform", "normal_functional", "exponential", "random"}
 _RANDOM_FILLS |= {"cauchy", "log_normal", "geometric"}
+_INDEX_PUTS = "index_put", "index_put_impl", "unsafe_index_put"
 _DEVICE_OF = torch.ops.prim.device.default
 
 
@@ -186,6 +187,8 @@ class Recorder(_torch.DispatchMode):
             raise CaptureError(CALLS_COLLECTIVE)
         if op is aten.set_.source_Tensor and args[0] is args[1]:  # as a new parametrization does
             return args[0]
+        if op is _torch.ZERO_TENSOR:  # ops on that would get their results without being dispatched
+            op = aten.zeros.default
         if self.fake_mode and _assigns_through_mask(op, args):
             raise CaptureError("it assigns through a mask, whose values decide a gradient's shape")
         args, kwargs = map_leaves(Tensor, self._known, args, kwargs)
@@ -349,7 +352,7 @@ class Recorder(_torch.DispatchMode):
 
 def _assigns_through_mask(op: _torch.OpOverload, args: _torch.Args) -> bool:
     """Forward alone could be captured, but backward would take `grad[mask]`."""
-    if "index_put" not in traits_of(op).name or not torch.is_grad_enabled():
+    if traits_of(op).name.strip("_") not in _INDEX_PUTS or not torch.is_grad_enabled():
         return False
     has_mask = any(index is not None and index.dtype == torch.bool for index in args[1])
     return has_mask and bool(args[2].requires_grad)
@@ -376,7 +379,8 @@ def _read_by_draw(node: Node) -> list[Value]:
 def _keeps_elements(tensor: Tensor, size: Any, strides: Any, storage_offset: Any = None) -> bool:
     """Whether `as_strided` changes only the strides of dims of size 1."""
     return (
-        tuple(size) == tensor.shape
+        not isinstance(size, Tensor)  # `as_strided_scatter` has its source there
+        and tuple(size) == tensor.shape
         and storage_offset in (None, tensor.storage_offset())
         and all(n == 1 or a == b for n, a, b in zip(size, strides, tensor.stride(), strict=True))
     )

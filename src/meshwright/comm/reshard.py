@@ -35,6 +35,8 @@ def reshard_local(
     """This rank's shard under `target`. It may share memory with `local`. `terms` is `Mover`'s."""
     if source is target:
         return local
+    if local.is_meta:  # PyTorch asks for a result's shape so, as in the backward of `sgn`
+        return local.new_empty(target.local_shape(world.rank()))
     for mover in _movers(source, target, local.dtype, local.device, world.rank(), terms):
         (local,) = mover.start([local])()
     return local

@@ -215,7 +215,7 @@ def _may_overwrite_first(op: OpOverload, args: Args, kwargs: Kwargs) -> bool:
     if kwargs.get("beta") == 0 or kwargs.get("include_self") is False:
         return True
     if "index_put" in _torch.op_name(op):
-        return not bind(op, args, kwargs)["accumulate"]
+        return not bind(op, args, kwargs).get("accumulate", True)
     return _fills_first_operand(op)
 
 
