@@ -328,3 +328,10 @@ def test_microbatches_in_an_ordinary_loop_warn_once():
         train(X)
     with warnings.catch_warnings(action="error"):
         train(X)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_weights_of_a_scripted_module_are_refused_by_name():
+    model = nn.Sequential(nn.Linear(6, 6), torch.jit.script(nn.Linear(6, 2)))
+    with pytest.raises(mw.MeshwrightError, match=r"1\.\w+ belongs to a TorchScript module"):
+        mw.parallelize(model, None, mw.Mesh(dp=1))

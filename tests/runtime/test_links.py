@@ -183,3 +183,25 @@ def test_links_lead_to_just_the_targets_that_autograd_reaches(seed):
         )
         assert reached(ref) == {each for each, grad in zip(others, grads) if grad is not None}
         assert not any(reached(link).intersection(links[ref]) for link in links[ref])
+
+
+class Signs(nn.Linear):
+    def forward(self, x):
+        return (x * self.weight[0]).sgn(), (2 * self.weight).sgn(), (x + self.bias).square()
+
+
+def _zero_gradients(setting):
+    def loss_fn(model, x):
+        model.bias.sum().item()
+        signs, _, squares = model(x)
+        return signs.sum() + squares.mean()
+
+    torch.manual_seed(0)
+    model = Signs(4, 4)
+    train = setting.prepare(model, torch.optim.AdamW(model.parameters(), 0.1), None, loss_fn)
+    return [train(x) for x in BATCHES[:2]], model.weight
+
+
+@pytest.mark.parametrize("mode", ["static", "eager"])
+def test_a_weight_whose_gradient_is_pytorchs_zero_tensor_decays(mode):
+    check_script(_zero_gradients, {"dp": 2}, mode=mode)

@@ -95,6 +95,24 @@ class Doubling(torch.autograd.Function):
         return grad * 3
 
 
+class Boxed(torch.autograd.Function):
+    boxed_grads_call = True
+
+    @staticmethod
+    def forward(ctx, x, shift):
+        return x.round() + shift
+
+    @staticmethod
+    def backward(ctx, grads):
+        return grads[0], 2 * grads[0].sum(0)
+
+
+def by_keyword(world, model, x):
+    if not hasattr(torch.autograd.Function, "boxed_grads_call"):
+        pytest.skip("this torch has neither keywords nor boxed gradients")
+    return Boxed.apply(shift=model[2].bias, x=model(x))
+
+
 def checkpointed(world, model, x, **options):
     """Its second run counts again, and so differs from its first."""
     inner = lambda h: (model[2](h.sin()) * world.count()).tanh()
@@ -340,6 +358,8 @@ LOSSES = {
     "a conjugate": lambda world, model, x: model(x) + (COMPLEX, CONJUGATE)[world.count() % 2].imag,
     "autograd function": lambda world, model, x: scaled_backward(world, model(x)),
     "in-place function": lambda world, model, x: Doubling.apply(model(x)),
+    "function by keyword": by_keyword,
+    "as a plain tensor": lambda world, model, x: model(x).as_subclass(torch.Tensor),
     "checkpoint": functools.partial(checkpointed, use_reentrant=False),
     "reentrant checkpoint": functools.partial(checkpointed, use_reentrant=True),
     "random checkpoint": functools.partial(with_random_mask, use_reentrant=False),

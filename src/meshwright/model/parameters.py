@@ -67,6 +67,12 @@ def check_swappable(model: nn.Module, parameters: Mapping[str, Tensor], grid: Gr
     if _referenced(parameters):
         _detach_attributes(model)
     for name, rank in held_elsewhere(parameters, grid).items():
+        scripts = (m for m in model.modules() if isinstance(m, torch.jit.ScriptModule))
+        if any(parameters[name] is own for script in scripts for own in script.parameters()):
+            raise MeshwrightError(
+                f"{name} belongs to a TorchScript module, whose weights cannot be sharded: use "
+                "the module as it was before torch.jit.script"
+            )
         raise MeshwrightError(
             f"on rank {rank}, an autograd graph, a view or a weak reference still refers to "
             f"{name}: delete earlier outputs and losses before parallelize or a static step"

@@ -6,6 +6,7 @@ what. So the callback is called here, and its torch calls are checked like those
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
@@ -180,7 +181,7 @@ class Callbacks:
             raise TypeError(f"autograd expects tensors from Python, not a {error}") from None
         self._cursor.mark((_RETURN, encoded))
 
-    def apply(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def apply(self, function: Any, args: Sequence[Any]) -> Any:
         """`function.apply`."""
         cursor = self._cursor
         refs = [cursor.ref_of(arg) if isinstance(arg, Tensor) else None for arg in args]
@@ -188,7 +189,7 @@ class Callbacks:
         context, position = _Context(needs), len(cursor.entries)
         self._functions.setdefault(function, position)
         cursor.mark((Event.APPLY, function.__name__, tuple(filter(None, refs)), ambient()))
-        result = self._call_back(False, _forward, function, context, args, kwargs)
+        result = self._call_back(False, _forward, function, context, args)
         outputs = result if isinstance(result, tuple) else (result,)
         is_tensor = [isinstance(output, Tensor) for output in outputs]
         self.by_position[position] = partial(_backward, function, context, refs, is_tensor)
@@ -196,6 +197,15 @@ class Callbacks:
         made = iter(self.finish_call())
         outputs = tuple(next(made) if isinstance(each, Tensor) else each for each in outputs)
         return outputs if isinstance(result, tuple) else outputs[0]
+
+
+def by_position(function: Any, args: Any, kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+    """The arguments of `function.apply`, in the order in which its backward returns gradients."""
+    takes_context = function.setup_context is Function.setup_context
+    bound = inspect.signature(function.forward).bind(*[None] * takes_context, *args, **kwargs)
+    if bound.kwargs:
+        raise TypeError(f"{function.__name__}.apply cannot pass {[*bound.kwargs]} by position")
+    return bound.args[takes_context:]
 
 
 def is_librarys(function: type) -> bool:
@@ -224,14 +234,12 @@ class _Context(FunctionCtx):
         return marks
 
 
-def _forward(
-    function: Any, context: _Context, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Any:
+def _forward(function: Any, context: _Context, args: Sequence[Any]) -> Any:
     if function.setup_context is Function.setup_context:
-        result = function.forward(context, *args, **kwargs)
+        result = function.forward(context, *args)
     else:
-        result = function.forward(*args, **kwargs)
-        function.setup_context(context, (*args, *kwargs.values()), result)
+        result = function.forward(*args)
+        function.setup_context(context, tuple(args), result)
     marked = {*map(id, context.dirty_tensors), *map(id, context.non_differentiable)}
     inputs = {id(arg) for arg in args if isinstance(arg, Tensor)} - marked
 
@@ -253,7 +261,9 @@ def _backward(
     """A replay's function takes and returns only the tensors."""
     context.saved_tensors, remaining = saved, iter(grads)  # type: ignore[assignment]
     backward = function.backward if function.vjp is Function.vjp else function.vjp
-    result = backward(context, *(next(remaining) if flag else None for flag in is_tensor))
+    given = [next(remaining) if flag else None for flag in is_tensor]
+    is_boxed = getattr(function, "boxed_grads_call", False)
+    result = backward(context, given) if is_boxed else backward(context, *given)
     context.saved_tensors = ()
     results = result if isinstance(result, tuple) else (result,)
     if len(results) < len(inputs) or any(each is not None for each in results[len(inputs) :]):

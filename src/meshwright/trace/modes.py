@@ -17,6 +17,7 @@ from meshwright.tensor.nested import tensors_of
 from meshwright.trace.ambient import ambient
 from meshwright.trace.backward import (
     HAS_FUNCTION,
+    by_position,
     is_librarys,
     packs_exactly,
 )
@@ -110,10 +111,11 @@ def _apply(function: Any, args: Any, kwargs: Any) -> Any:
         return saver
     if tracer.is_segment and not is_librarys(function) and tracer.break_here(HAS_FUNCTION):
         return NotImplemented
+    args = by_position(function, args, kwargs) if kwargs else args
     try:
         tracer.cursor.encode([arg for arg in args if isinstance(arg, Tensor)])
         tracer.special.hooks.watch()
-        return tracer.callbacks.apply(function, args, kwargs)
+        return tracer.callbacks.apply(function, args)
     except Exception as error:
         tracer.note(error)
         raise

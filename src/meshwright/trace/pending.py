@@ -75,6 +75,10 @@ class Pending(_torch.FakeTensor):
                 self.requires_grad_(meta.requires_grad)
         self._known = _with_size(meta)
 
+    def as_subclass(self, cls: Any) -> Any:
+        """PyTorch's own form is seen by no mode."""
+        return torch.ops.aten.alias(self) if cls is Tensor else super().as_subclass(cls)
+
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         if torch.overrides.has_torch_function_unary(self):
             return Tensor.__repr__(self)
