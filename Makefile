@@ -21,6 +21,7 @@ endif
 export PYTHONDONTWRITEBYTECODE :=
 
 RANKS := $(BIN)/python -m meshwright run -n 2 --threads 1
+OP_SWEEPS := tests/sweeps/test_op_db.py tests/sweeps/test_static_ops.py
 
 .PHONY: test lint docs demo bench bench-memory test-ops test-models test-hosts test-kills test-slow
 .PHONY: test-nullgpu test-nullgpu-lowest test-gpu test-lowest test-newest
@@ -60,7 +61,7 @@ bench-memory: $(DEV)
 	$(BIN)/python benchmarks/memory.py $(BENCH)
 
 test-ops: $(DEV)
-	$(BIN)/python -m pytest -m "" tests/sweeps/test_op_db.py
+	$(BIN)/python -m pytest -m "" $(OP_SWEEPS)
 
 # Rewrites docs/models.md. SWEEP passes flags on: make test-models SWEEP="--sample 20 --columns tp"
 test-models: $(DEV)
@@ -73,7 +74,7 @@ test-kills: $(DEV)
 	$(BIN)/python -m pytest -m "" tests/checkpoint/test_kills.py
 
 test-slow: $(DEV)
-	$(BIN)/python -m pytest -n 2 --dist loadfile -m slow --ignore tests/sweeps/test_op_db.py
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m slow $(addprefix --ignore=,$(OP_SWEEPS))
 
 # TESTS passes flags on: make test-nullgpu TESTS="-m slow"
 test-nullgpu: $(CUDA)
