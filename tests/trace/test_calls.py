@@ -113,6 +113,12 @@ def by_keyword(world, model, x):
     return Boxed.apply(shift=model[2].bias, x=model(x))
 
 
+def counts_nodes(world, model, x):
+    hidden = model(x) * 1
+    nodes = [each.grad_fn for each in (hidden, hidden, *hidden.chunk(2))]
+    return hidden.mul_(2) * len({*nodes, hidden.grad_fn})
+
+
 def checkpointed(world, model, x, **options):
     """Its second run counts again, and so differs from its first."""
     inner = lambda h: (model[2](h.sin()) * world.count()).tanh()
@@ -390,7 +396,7 @@ LOSSES = {
             *(grad_mode, function_mode, dispatch_mode, custom_op, wrapped_function, weakly_cached),
             *(marked, kept_views, kept_now_and_then, read_after_a_write, own_generator, like_types),
             *(scalars_that_part, exponent_of_zero, transposed_in_memory, resolved_conjugate),
-            factory_with_out,
+            *(factory_with_out, counts_nodes),
         )
     },
 }

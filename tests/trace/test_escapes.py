@@ -297,7 +297,44 @@ def hooks_in_a_weight(world, model, x):
     return model(x) + shift
 
 
+class Saving(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, contexts):
+        ctx.save_for_backward(x)
+        contexts.append(ctx)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * getattr(ctx, "gain", 1), None
+
+
+def sets_a_context(world, model, x):
+    (output := Saving.apply(model(x), [])).grad_fn.gain = -1
+    return output
+
+
+def reads_a_context(world, model, x):
+    return Saving.apply(model(x), contexts := []) + sum(contexts[0].saved_tensors)
+
+
+def hooks_an_old_node(world, model, x):
+    node = (output := model(x) * 1).grad_fn
+    output.mul_(2)
+    node.register_prehook(lambda grads: (grads[0].clamp(max=0.01),))
+    return output
+
+
+def freezes_in_backward(world, model, x):
+    (output := model(x)).register_hook(lambda _: model[0].requires_grad_(False) and None)
+    return output
+
+
 REFUSED = {
+    "sets gain": sets_a_context,
+    "saved_tensors outside": reads_a_context,
+    "had before a write": hooks_an_old_node,
+    "sets requires_grad": freezes_in_backward,
     "conjugate": lambda world, model, x: model(x) * CONJUGATE.resolve_conj().mul_(2).imag,
     "as a gradient": hooks_in_a_weight,
     "reads a generator": lambda w, m, x: m(x) * torch.rand(3) * int(torch.get_rng_state().sum()),

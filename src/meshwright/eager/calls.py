@@ -21,7 +21,6 @@ from meshwright._torch import Args, Kwargs
 from meshwright.batch import Batch
 from meshwright.capture.recorder import is_capturing
 from meshwright.comm.buckets import release_buckets
-from meshwright.eager.fast_path import pad_as_fast_path, without_fast_path
 from meshwright.eager.hooks import run_unfused
 from meshwright.eager.lockstep import Lockstep
 from meshwright.eager.loss_scaling import LoopScaling, ScaledCall, with_scaled_gradient
@@ -32,6 +31,7 @@ from meshwright.errors import MeshwrightError
 from meshwright.model.adoption import KNOWN, adopt
 from meshwright.model.agreement import StepCheck
 from meshwright.model.buffers import check_buffers_filled
+from meshwright.model.fast_path import pad_as_fast_path, without_fast_path
 from meshwright.model.input_shards import writing_back
 from meshwright.model.inputs import (
     in_train_step,

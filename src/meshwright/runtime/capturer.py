@@ -20,6 +20,7 @@ from meshwright.ir.sizes import Shapes
 from meshwright.layout.roles import AxisRole
 from meshwright.layout.sharding import even_sizes
 from meshwright.model.buffers import check_buffers_filled
+from meshwright.model.fast_path import without_fast_path
 from meshwright.model.gradients import optimized_parameters
 from meshwright.model.parameters import outside_parameters
 from meshwright.plan.parallelized import Parallel
@@ -53,7 +54,8 @@ class Capturer:
     has_warned: bool = False
 
     def run_python(self, request: StepRequest, in_parts: bool) -> Run:
-        return self.tracing.run(*self._step(request, in_parts))
+        with without_fast_path():
+            return self.tracing.run(*self._step(request, in_parts))
 
     def open_run(self, request: StepRequest) -> OpenRun:
         """Begin to log the calls of Python that is running already."""

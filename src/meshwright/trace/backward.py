@@ -225,12 +225,20 @@ class _Context(FunctionCtx):
 
     def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
         self.needs_input_grad, self.materialize_grads = needs_input_grad, True
-        self.to_save = self.dirty_tensors = self.non_differentiable = self.saved_tensors = ()  # type: ignore[assignment]
+        self.to_save = self.dirty_tensors = self.non_differentiable = ()  # type: ignore[assignment]
+        self._unpacked: tuple[Tensor, ...] | None = ()
+
+    @property
+    def saved_tensors(self) -> tuple[Tensor, ...]:
+        if self._unpacked is None:
+            raise CaptureError("it reads an autograd.Function's saved_tensors outside its backward")
+        return self._unpacked
 
     def marks(self) -> tuple[Any, ...]:
         """What forward has told autograd."""
         marks = self.to_save, self.dirty_tensors, self.non_differentiable, self.materialize_grads
         self.to_save = self.dirty_tensors = self.non_differentiable = ()  # type: ignore[assignment]
+        self._unpacked = None
         return marks
 
 
@@ -259,12 +267,12 @@ def _backward(
     saved: tuple[Tensor, ...],
 ) -> list[Tensor | None]:
     """A replay's function takes and returns only the tensors."""
-    context.saved_tensors, remaining = saved, iter(grads)  # type: ignore[assignment]
+    context._unpacked, remaining = saved, iter(grads)
     backward = function.backward if function.vjp is Function.vjp else function.vjp
     given = [next(remaining) if flag else None for flag in is_tensor]
     is_boxed = getattr(function, "boxed_grads_call", False)
     result = backward(context, given) if is_boxed else backward(context, *given)
-    context.saved_tensors = ()
+    context._unpacked = None
     results = result if isinstance(result, tuple) else (result,)
     if len(results) < len(inputs) or any(each is not None for each in results[len(inputs) :]):
         counts = f"{len(results)} gradients for {len(inputs)} inputs"

@@ -43,8 +43,11 @@ class CallKind(Enum):
     __hash__ = object.__hash__  # Enum's own is written in Python
 
 
-def grad_fn_name(tensor: Tensor) -> str | None:
-    return None if tensor.grad_fn is None else tensor.grad_fn.name()
+def describe_node(tensor: Tensor, new_number: int) -> tuple[str, int] | None:
+    """The name of its autograd node, and the number which that got when it was first asked for."""
+    if (node := tensor.grad_fn) is None:
+        return None
+    return node.name(), _torch.node_metadata(node).setdefault(describe_node, new_number)
 
 
 def get_grad(tensor: Tensor) -> Tensor | None:
@@ -111,7 +114,7 @@ def _kind_of(function: Any) -> CallKind:
         return _kind_of_op(function)
     if function in _AUTOGRAD:
         return CallKind.AUTOGRAD
-    if function in (grad_fn_name, get_grad, set_grad):
+    if function in (describe_node, get_grad, set_grad):
         return CallKind.QUERY
     if function in _SHARDING:
         return CallKind.SHARDING

@@ -90,6 +90,8 @@ def can_replay_forward(run: Run) -> bool:
         r.index >= entries[end].count or isinstance(t, nn.Parameter) for r, t in run.kept.items()
     ):
         return False
+    if any(ref in run.inputs for entry in entries[end:] for ref, _ in entry.changed):
+        return False  # backward's calls get detached aliases, and would change their flags
     passes = 0
     for entry in entries:
         kind = entry.key[0]

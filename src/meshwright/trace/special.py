@@ -24,8 +24,8 @@ from meshwright.trace.backward import Callbacks
 from meshwright.trace.calls import (
     ADDS_TO_GRADIENTS,
     CallKind,
+    describe_node,
     get_grad,
-    grad_fn_name,
     name_of,
     set_grad,
 )
@@ -52,6 +52,7 @@ class SpecialCalls:
         self.old_gradients = OldGradients(cursor)
         self._exposed: list[tuple[int, Ref, weakref.ref[numpy.ndarray]]] = []
         """Tensors whose memory the Python holds as arrays, and since which entry."""
+        self._nodes: list[_GradFn] = []
 
     def run(
         self, kind: CallKind, function: Any, args: Any, kwargs: dict[str, Any], call: Call
@@ -191,12 +192,30 @@ class SpecialCalls:
         if self._is_untouched(args[0]):
             return function(*args, **kwargs)
         if name_of(function) == "grad_fn":
-            name = self._query(grad_fn_name, args, {})
-            return name and _node_class(name)(name, self._callbacks, self._cursor.ref_of(args[0]))
+            return self._node_of(args[0])
         if name_of(function) == "_version" and not isinstance(args[0], Pending):
             raise CaptureError("it writes to a tensor from outside the step, and reads its version")
         self._open(function, args, kwargs)
         return self._callbacks.finish_call()
+
+    def _node_of(self, tensor: Tensor) -> _GradFn | None:
+        """One object for each node, since code compares them."""
+        if (found := self._query(describe_node, (tensor, len(self._nodes)), {})) is None:
+            return None
+        name, number = found
+        if number == len(self._nodes):
+            ref, special = self._cursor.ref_of(tensor), weakref.proxy(self)
+            add_hook = partial(SpecialCalls._hook_node, special, number, ref)
+            self._nodes.append(_node_class(name)(name, add_hook))
+        return self._nodes[number]
+
+    def _hook_node(self, number: int, ref: Ref, register: Any, hook: Any) -> Any:
+        """The log names a node by a tensor that has it."""
+        with _torch.no_function_modes():
+            is_same = self._node_of(self._cursor.tensor(ref)) is self._nodes[number]
+        if not is_same:
+            raise CaptureError("it hooks the autograd node that a tensor had before a write")
+        return self._callbacks.add_hook(ref, register, hook)
 
     def _is_untouched(self, tensor: Tensor) -> bool:
         """Whether it is real, and the logged calls leave it as it is."""
@@ -266,13 +285,18 @@ def _as_lists(data: Any) -> Any:
 class _GradFn:
     """As much of an autograd node as modules' backward hooks need."""
 
-    def __init__(self, name: str, callbacks: Callbacks, ref: Ref) -> None:
-        self.name = lambda: name
-        self.register_hook = partial(callbacks.add_hook, ref, _hook_after_node)
-        self.register_prehook = partial(callbacks.add_hook, ref, _hook_before_node)
+    def __init__(self, name: str, add_hook: Callable[[Any, Any], Any]) -> None:
+        vars(self).update(
+            name=lambda: name,
+            register_hook=partial(add_hook, _hook_after_node),
+            register_prehook=partial(add_hook, _hook_before_node),
+        )
 
     def __getattr__(self, name: str) -> NoReturn:
         raise CaptureError(f"it reads {name} of an autograd node")
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise CaptureError(f"it sets {name} of an autograd node")
 
 
 @cache

@@ -24,6 +24,7 @@ from meshwright.model.accumulation import (
     reduce_gradients,
     take_gradients,
 )
+from meshwright.model.fast_path import without_fast_path
 from meshwright.model.input_shards import writing_back
 from meshwright.model.inputs import plain_scalar, split_batch
 from meshwright.model.update import Update
@@ -119,6 +120,7 @@ class EagerMode:
     def _forward_pass(self) -> Iterator[list[object]]:
         """Yield a list for the outputs, from which the ranks check that they ran the same ops."""
         with (
+            without_fast_path(),
             writing_back(self._batch, self._sharded_batch),
             self._state.hooks.forward_pass(self._kind, self._sharded_batch) as outputs,
         ):

@@ -8,7 +8,7 @@ from torch import nn
 from torch.backends import mha
 
 import meshwright as mw
-from oracle import TOLERANCE, whole
+from oracle import TOLERANCE, check_script, sgd, whole
 from ranks import run_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*nested tensors")
@@ -54,3 +54,19 @@ def _compare(options, is_enabled, static):
 )
 def test_padded_positions(options, is_enabled, static):
     run_ranks(2, _compare, options, is_enabled, static)
+
+
+def _taught(setting):
+    teacher = encoder().requires_grad_(False)
+    model = nn.Linear(8, 8)
+
+    def loss_fn(model, batch):
+        return (model(batch[0]) - teacher(batch[0], src_key_padding_mask=batch[1])).square().mean()
+
+    train = setting.prepare(model, sgd(model), None, loss_fn)
+    return [train((X, AT_THE_END)) for _ in range(2)], teacher(X, src_key_padding_mask=AT_THE_END)
+
+
+@pytest.mark.parametrize("mode", ["static", "eager"])
+def test_an_encoder_outside_the_model(mode):
+    check_script(_taught, {"dp": 2}, mode=mode)

@@ -7,15 +7,17 @@ each sample keeps as many leading positions as its mask has open ones, and the r
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from functools import partial
+from functools import partial, wraps
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.backends import mha
 
 from meshwright._torch import Args, Kwargs
+from meshwright.model.adoption import KNOWN
 
 _was_enabled = ContextVar("was_enabled", default=False)
 _FROM_ENCODER = ["src_mask", "is_causal", "src_key_padding_mask"]
@@ -24,20 +26,38 @@ _FROM_ENCODER = ["src_mask", "is_causal", "src_key_padding_mask"]
 
 @contextlib.contextmanager
 def without_fast_path() -> Iterator[None]:
-    is_enabled = mha.get_fastpath_enabled()
+    """For every encoder that is called inside, also one that is no part of the model."""
+    is_enabled, forward = mha.get_fastpath_enabled(), nn.TransformerEncoder.forward
     token = _was_enabled.set(is_enabled or _was_enabled.get())
     mha.set_fastpath_enabled(False)
+    if is_enabled:
+        nn.TransformerEncoder.forward = _padding_as_fast_path(forward)  # type: ignore[method-assign]
     try:
         yield
     finally:
+        if is_enabled:
+            nn.TransformerEncoder.forward = forward  # type: ignore[method-assign]
         mha.set_fastpath_enabled(is_enabled)
         _was_enabled.reset(token)
 
 
-def pad_as_fast_path(encoder: nn.TransformerEncoder) -> None:
+def _padding_as_fast_path(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @wraps(forward)
+    def padded(encoder: nn.TransformerEncoder, *args: Any, **kwargs: Any) -> Tensor:
+        with contextlib.nullcontext() if KNOWN in vars(encoder) else pad_as_fast_path(encoder):
+            return forward(encoder, *args, **kwargs)
+
+    return padded
+
+
+def pad_as_fast_path(encoder: nn.TransformerEncoder) -> contextlib.ExitStack:
+    """Returns what removes the hooks. A parallelized model's encoders keep them."""
+    hide, zero = partial(_hide_padding, encoder), partial(_zero_padding, encoder)
+    hooks = contextlib.ExitStack()
     for layer in dict.fromkeys(encoder.layers):
-        layer.register_forward_pre_hook(partial(_hide_padding, encoder), with_kwargs=True)
-        layer.register_forward_hook(partial(_zero_padding, encoder), with_kwargs=True, prepend=True)
+        hooks.enter_context(layer.register_forward_pre_hook(hide, with_kwargs=True))
+        hooks.enter_context(layer.register_forward_hook(zero, with_kwargs=True, prepend=True))
+    return hooks
 
 
 def _hide_padding(
