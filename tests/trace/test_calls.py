@@ -364,6 +364,7 @@ LOSSES = {
     "a conjugate": lambda world, model, x: model(x) + (COMPLEX, CONJUGATE)[world.count() % 2].imag,
     "autograd function": lambda world, model, x: scaled_backward(world, model(x)),
     "in-place function": lambda world, model, x: Doubling.apply(model(x)),
+    "a fair coin": lambda world, model, x: model(x) * torch.empty(3).bernoulli_(0.5),
     "function by keyword": by_keyword,
     "as a plain tensor": lambda world, model, x: model(x).as_subclass(torch.Tensor),
     "checkpoint": functools.partial(checkpointed, use_reentrant=False),
@@ -710,3 +711,16 @@ def test_a_step_holds_on_to_no_batch():
         assert batch() is None
     finally:
         gc.enable()
+
+
+def test_a_prediction_keeps_its_attributes():
+    def annotate(module, args, output):
+        output.lengths, output.total = [1, 2], output.sum()
+
+    model = mlp()
+    model.register_forward_hook(annotate)
+    step = static_step(model, lambda model, x: model(x).mean())
+    for x in BATCHES[:2]:
+        output = step.predict(x)
+        assert output.lengths == [1, 2]
+        torch.testing.assert_close(whole(output.total), whole(output).sum())

@@ -318,6 +318,13 @@ def reads_a_context(world, model, x):
     return Saving.apply(model(x), contexts := []) + sum(contexts[0].saved_tensors)
 
 
+def catches_a_refusal(world, model, x):
+    output, count = model(x), 1
+    with contextlib.suppress(Exception):
+        count = len(output.grad_fn.next_functions)
+    return output * count
+
+
 def hooks_an_old_node(world, model, x):
     node = (output := model(x) * 1).grad_fn
     output.mul_(2)
@@ -331,6 +338,7 @@ def freezes_in_backward(world, model, x):
 
 
 REFUSED = {
+    "reads next_functions": catches_a_refusal,
     "sets gain": sets_a_context,
     "saved_tensors outside": reads_a_context,
     "had before a write": hooks_an_old_node,

@@ -294,6 +294,8 @@ class Recorder(_torch.DispatchMode):
             options = {name: kwargs[name] for name in rest}
             computed = model if traits_of(op).draws else Value.of(self._run(twin, args, options))
             check_result_type(op, computed.dtype, model.dtype)
+            if twin is aten.bernoulli.p:  # unlike `op`, it has no default for its chance
+                values = (values[0][0], bind(op, args, kwargs)["p"]), rest
             (value,) = self._emit(twin, values[0], rest, [computed])
         if (value.dtype, value.device) != (model.dtype, model.device):
             conversion = {"dtype": model.dtype, "device": model.device}

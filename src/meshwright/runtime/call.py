@@ -19,7 +19,6 @@ from meshwright.runtime.program import Program
 from meshwright.runtime.recording import Compiled, Recording
 from meshwright.tensor.checksum import checksum
 from meshwright.tensor.marks import aliased_among
-from meshwright.tensor.nested import replacing_tensors
 from meshwright.trace.inputs import is_parameter
 from meshwright.trace.kept import OutputKey, as_on_one_device
 from meshwright.trace.run import Run
@@ -123,4 +122,4 @@ class StepCall:
         if python.kept or recording.kept.outputs or recording.kept.histories:
             recording.kept.fill(python, outputs)
         results = as_on_one_device(python, [outputs[key] for key in recording.returned])
-        return replacing_tensors(python.results, results)
+        return python.returning(results)

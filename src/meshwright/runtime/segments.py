@@ -27,7 +27,6 @@ from meshwright.runtime.request import StepRequest
 from meshwright.runtime.segment_outputs import run_segment
 from meshwright.runtime.sites import Level, RunSite
 from meshwright.tensor import order
-from meshwright.tensor.nested import replacing_tensors
 from meshwright.trace.draw_tree import drawing_from
 from meshwright.trace.eager import Callbacks, can_replay_forward, fill_kept, replay_forward
 from meshwright.trace.encoding import Ref
@@ -234,7 +233,7 @@ class OpenSegment:
             self._before_real_calls()
             self._site.check(None, {}, eager=True)
             tensors = self._run_eagerly(run, run.end.key[1])
-        raise FinishedEagerly(replacing_tensors(run.results, tensors)) from None
+        raise FinishedEagerly(run.returning(tensors)) from None
 
     def call_for(self, call: StepCall, differentiated: tuple[Ref, ...]) -> StepCall | None:
         site, run, plan = self._site, call.python, call.segment_plan

@@ -26,6 +26,7 @@ from meshwright.tensor.nested import tensors_of
 from meshwright.trace.ambient import Ambient, ambient
 from meshwright.trace.cursor import Cursor
 from meshwright.trace.encoding import Ref, UnloggableError
+from meshwright.trace.inputs import Refuse
 from meshwright.trace.log import NOTHING, Entry, Event, written_by
 from meshwright.trace.patches import is_stock
 from meshwright.trace.pending import Pending
@@ -186,7 +187,7 @@ class Callbacks:
         cursor = self._cursor
         refs = [cursor.ref_of(arg) if isinstance(arg, Tensor) else None for arg in args]
         needs = tuple(isinstance(arg, Tensor) and cursor.requires_grad(arg) for arg in args)
-        context, position = _Context(needs), len(cursor.entries)
+        context, position = _Context(needs, cursor.inputs.refuse), len(cursor.entries)
         self._functions.setdefault(function, position)
         cursor.mark((Event.APPLY, function.__name__, tuple(filter(None, refs)), ambient()))
         result = self._call_back(False, _forward, function, context, args)
@@ -223,7 +224,8 @@ def packs_exactly() -> bool:
 class _Context(FunctionCtx):
     """The `ctx` of a user's `autograd.Function`."""
 
-    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
+    def __init__(self, needs_input_grad: tuple[bool, ...], refuse: Refuse) -> None:
+        self._refuse = refuse
         self.needs_input_grad, self.materialize_grads = needs_input_grad, True
         self.to_save = self.dirty_tensors = self.non_differentiable = ()  # type: ignore[assignment]
         self._unpacked: tuple[Tensor, ...] | None = ()
@@ -231,7 +233,7 @@ class _Context(FunctionCtx):
     @property
     def saved_tensors(self) -> tuple[Tensor, ...]:
         if self._unpacked is None:
-            raise CaptureError("it reads an autograd.Function's saved_tensors outside its backward")
+            self._refuse("it reads an autograd.Function's saved_tensors outside its backward")
         return self._unpacked
 
     def marks(self) -> tuple[Any, ...]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,7 @@ from meshwright.tensor.sharded import ShardedTensor
 from meshwright.tensor.spec import Spec
 from meshwright.trace.encoding import Meta, Ref
 
+Refuse = Callable[[str], NoReturn]
 _CHANGES_ARRAY = "it uses a tensor, and changes an array that shares its memory: copy the array"
 _SUBCLASS = (
     "it uses a {}, whose class the results of its ops would lose: pass "
@@ -65,6 +66,11 @@ class Inputs(dict[Ref, Tensor]):
         elif not spec.operand.is_weight and has_batch_layout(spec.layout, id(tensor) in self.moved):
             spec = spec.layout.grid
         return meta, InputTraits(0, spec, tensor.is_leaf)
+
+    def refuse(self, cause: str) -> NoReturn:
+        """For code that no mode surrounds. The run ends in this error even if that is caught."""
+        self.refusal = self.refusal or cause
+        raise CaptureError(cause)
 
     def watch_array(self, tensor: Tensor) -> None:
         """From now on, no array may change this tensor."""

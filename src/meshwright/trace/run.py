@@ -30,7 +30,7 @@ from meshwright.trace.inputs import Inputs, is_parameter
 from meshwright.trace.log import Entry, Event, Expectation, Key, Log
 from meshwright.trace.modes import running
 from meshwright.trace.modules import ModuleCalls
-from meshwright.trace.pending import OWN_ATTRIBUTES
+from meshwright.trace.pending import OWN_ATTRIBUTES, Pending, users_attributes
 from meshwright.trace.progress import Milestone, StepProgress
 from meshwright.trace.salvage import Leftovers, Split
 from meshwright.trace.tracer import BreakHandler, Tracer
@@ -91,7 +91,7 @@ class Run:
     batch: list[Ref]
     """For each of the batch's tensors."""
     results: Any
-    """What the function returned, with some tensor in the place of each tensor."""
+    """What the function returned, with a blank for each tensor. That has its attributes."""
     kept: dict[Ref, Tensor]
     """The pending tensors that the Python still holds."""
     draws: Draws
@@ -107,6 +107,12 @@ class Run:
     @property
     def end(self) -> Entry:
         return self.entries[-1]
+
+    def returning(self, tensors: Sequence[Tensor]) -> Any:
+        """What the function returned, with these tensors in it."""
+        for blank, tensor in zip(tensors_of(self.results), tensors, strict=True):
+            vars(tensor).update(vars(blank))
+        return replacing_tensors(self.results, tensors)
 
     def check_global_state(self) -> None:
         """Raise if the run needs more than a program has, though an eager replay would do."""
@@ -288,7 +294,12 @@ def _traced(step: Step, tracer: Tracer) -> tuple[Any, tuple[Ref, ...]]:
 
 
 def _without_tensor(path: Any, leaf: Any) -> Any:
-    return _SOME_TENSOR if isinstance(leaf, Tensor) else leaf
+    if not isinstance(leaf, Pending) or not (attributes := users_attributes(leaf)):
+        return _SOME_TENSOR if isinstance(leaf, Tensor) else leaf
+    with _torch.untraced():
+        blank = _SOME_TENSOR.detach()
+    vars(blank).update(attributes)
+    return blank
 
 
 def _weighted_sum(step: Step, tracer: Tracer) -> Any:

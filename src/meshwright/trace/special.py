@@ -31,6 +31,7 @@ from meshwright.trace.calls import (
 )
 from meshwright.trace.cursor import Cursor
 from meshwright.trace.encoding import Meta, Ref, UnloggableError
+from meshwright.trace.inputs import Refuse
 from meshwright.trace.leaf_hooks import LeafHooks
 from meshwright.trace.log import memory_roots, written_by
 from meshwright.trace.old_gradients import OldGradients
@@ -206,7 +207,7 @@ class SpecialCalls:
         if number == len(self._nodes):
             ref, special = self._cursor.ref_of(tensor), weakref.proxy(self)
             add_hook = partial(SpecialCalls._hook_node, special, number, ref)
-            self._nodes.append(_node_class(name)(name, add_hook))
+            self._nodes.append(_node_class(name)(name, add_hook, self._cursor.inputs.refuse))
         return self._nodes[number]
 
     def _hook_node(self, number: int, ref: Ref, register: Any, hook: Any) -> Any:
@@ -214,7 +215,7 @@ class SpecialCalls:
         with _torch.no_function_modes():
             is_same = self._node_of(self._cursor.tensor(ref)) is self._nodes[number]
         if not is_same:
-            raise CaptureError("it hooks the autograd node that a tensor had before a write")
+            self._cursor.inputs.refuse("it hooks the node that a tensor had before a write")
         return self._callbacks.add_hook(ref, register, hook)
 
     def _is_untouched(self, tensor: Tensor) -> bool:
@@ -285,18 +286,21 @@ def _as_lists(data: Any) -> Any:
 class _GradFn:
     """As much of an autograd node as modules' backward hooks need."""
 
-    def __init__(self, name: str, add_hook: Callable[[Any, Any], Any]) -> None:
+    _refuse: Refuse
+
+    def __init__(self, name: str, add_hook: Callable[[Any, Any], Any], refuse: Refuse) -> None:
         vars(self).update(
             name=lambda: name,
+            _refuse=refuse,
             register_hook=partial(add_hook, _hook_after_node),
             register_prehook=partial(add_hook, _hook_before_node),
         )
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise CaptureError(f"it reads {name} of an autograd node")
+        self._refuse(f"it reads {name} of an autograd node")
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
-        raise CaptureError(f"it sets {name} of an autograd node")
+        self._refuse(f"it sets {name} of an autograd node")
 
 
 @cache
