@@ -236,6 +236,8 @@ class _Context(FunctionCtx):
             self._refuse("it reads an autograd.Function's saved_tensors outside its backward")
         return self._unpacked
 
+    saved_variables = saved_tensors
+
     def marks(self) -> tuple[Any, ...]:
         """What forward has told autograd."""
         marks = self.to_save, self.dirty_tensors, self.non_differentiable, self.materialize_grads

@@ -22,6 +22,7 @@ from meshwright.trace.backward import (
     packs_exactly,
 )
 from meshwright.trace.calls import CallKind, kind_of
+from meshwright.trace.causal_flags import honouring_causal_flags
 from meshwright.trace.expert_sums import unchunked_expert_sums
 from meshwright.trace.tracer import (
     HIDDEN_GRADIENT,
@@ -49,6 +50,8 @@ def running(tracer: Tracer, model: nn.Module) -> Iterator[None]:
         # Optimized TorchScript computes its gradients where no mode sees how.
         stack.enter_context(torch.jit.optimized_execution(False))
         stack.enter_context(unchunked_expert_sums())
+        if not tracer.is_planning:  # an example may have no values
+            stack.enter_context(honouring_causal_flags(model))
         stack.enter_context(tracer.unprofiled).enter_context(_torch.unprofiled())
         stack.enter_context(tracer.op_logger).enter_context(_OpLogger(tracer))
         stack.enter_context(_torch.LowestFunctionMode(tracer))

@@ -111,6 +111,7 @@ class Tracer(TorchFunctionMode):
         """The first that real tensors would not have raised, even if the Python catches it."""
         self.breaks, self.is_segment = breaks, breaks is not None and breaks.is_segment
         self.special.hooks.are_logged = not self.is_segment
+        self.is_planning = is_planning
         self.has_ended = False
         """After a graph break, calls run for real."""
         self.changes_weights = False
