@@ -77,7 +77,7 @@ class OpenSegment:
 
     def leave_module(self, output: object) -> None:
         """Some module's call has returned. It is that one, if no other is running."""
-        if self._is_in_module and self.opened and self.opened.tracer.modules.depth == 1:
+        if self._is_in_module and self.opened and len(self.opened.tracer.modules.running) == 1:
             self.opened.tracer.modules.leave(output)
             self._is_in_module = False
 

@@ -22,8 +22,8 @@ from meshwright.trace.backward import (
     packs_exactly,
 )
 from meshwright.trace.calls import CallKind, kind_of
-from meshwright.trace.causal_flags import honouring_causal_flags
 from meshwright.trace.expert_sums import unchunked_expert_sums
+from meshwright.trace.mask_skipping import skipping_masks_as_usual
 from meshwright.trace.tracer import (
     HIDDEN_GRADIENT,
     SCRIPT_WRITES,
@@ -51,7 +51,7 @@ def running(tracer: Tracer, model: nn.Module) -> Iterator[None]:
         stack.enter_context(torch.jit.optimized_execution(False))
         stack.enter_context(unchunked_expert_sums())
         if not tracer.is_planning:  # an example may have no values
-            stack.enter_context(honouring_causal_flags(model))
+            stack.enter_context(skipping_masks_as_usual(tracer.modules.running))
         stack.enter_context(tracer.unprofiled).enter_context(_torch.unprofiled())
         stack.enter_context(tracer.op_logger).enter_context(_OpLogger(tracer))
         stack.enter_context(_torch.LowestFunctionMode(tracer))

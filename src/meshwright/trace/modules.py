@@ -22,18 +22,18 @@ class ModuleCalls:
         """An inner module whose hooks are all idle is called without them, which is quicker."""
         self._cursor, self._has_idle_hooks = cursor, has_idle_hooks
         self._thread: int | None = threading.get_ident()
-        self.depth = 0
+        self.running: list[nn.Module] = []
 
     def stop(self) -> None:
         """End the calls that are running, as far as the log is concerned."""
-        while self.depth:
+        while self.running:
             self.leave(None)
         self._thread = None
 
     def call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() != self._thread:
             return _torch.call_with_hooks(module, args, kwargs)
-        skips_hooks = self.depth and self._has_idle_hooks and self._has_idle_hooks(module)
+        skips_hooks = self.running and self._has_idle_hooks and self._has_idle_hooks(module)
         self.enter(module)
         output = None
         try:
@@ -47,12 +47,12 @@ class ModuleCalls:
                 self.leave(output)
 
     def enter(self, module: nn.Module) -> None:
-        self.depth += 1
+        self.running.append(module)
         if (entry := self._cursor.mark((_ENTER, type(module).__name__))).note is None:
             entry.note = weakref.ref(module)
 
     def leave(self, output: object) -> None:
-        self.depth -= 1
+        self.running.pop()
         if (entry := self._cursor.mark(_LEAVE)).note is None:
             refs = (self._cursor.refs.get(id(tensor)) for tensor in tensors_of(output))
             entry.note = [ref for ref in refs if ref is not None]
