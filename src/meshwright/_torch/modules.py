@@ -88,6 +88,27 @@ def forward_hooks(model: torch.nn.Module) -> Iterator[tuple[str, object]]:
             yield name, hook
 
 
+def modules_in(module: torch.nn.Module) -> list[torch.nn.Module]:
+    """Like `modules()`, but several times quicker, since it builds no names."""
+    found, seen = [module], {id(module), id(None)}
+    for each in found:
+        for child in each._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)  # type: ignore[arg-type]
+    return found
+
+
+def forwards_and_hooks(modules: Iterable[torch.nn.Module]) -> list[Any]:
+    """The code that their calls run, with a method's function in its place."""
+    hooks = torch.nn.modules.module
+    found = [*hooks._global_forward_pre_hooks.values(), *hooks._global_forward_hooks.values()]
+    for module in modules:
+        found += module.forward, *module._forward_pre_hooks.values()
+        found += module._forward_hooks.values()
+    return [getattr(each, "__func__", each) for each in found]
+
+
 def call_with_hooks(module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
     return module._call_impl(*args, **kwargs)
 

@@ -37,10 +37,10 @@ def skipping_masks_as_usual(running: Sequence[nn.Module]) -> Iterator[None]:
         implementation = config._attn_implementation
         if implementation == "eager":  # it always gets a mask
             flags = set()
-        elif not (running and implementation == "sdpa" and _is_stock(running[-1])):
+        elif running and implementation == "sdpa":
+            flags = _flags_in(running[-1], inputs_embeds.shape[1] == 1)
+        else:
             flags = _ANY_FLAG
-        else:  # one token sees all keys, whatever the flag
-            flags = _flags_in(running[-1]) if inputs_embeds.shape[1] > 1 else set()
         return reading_if(False, function, config, inputs_embeds, *args, **kwargs)
 
     wrappers: dict[str, Any] = {
@@ -53,17 +53,15 @@ def skipping_masks_as_usual(running: Sequence[nn.Module]) -> Iterator[None]:
         yield
 
 
-def _flags_in(module: nn.Module) -> set[bool]:
-    return {bool(own["is_causal"]) for own in map(vars, module.modules()) if "is_causal" in own}
-
-
-def _is_stock(module: nn.Module) -> bool:
-    """Whether only libraries' code runs inside its call."""
-    functions = [sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS["sdpa"]]
-    functions += [vars(each).get("forward", type(each).forward) for each in module.modules()]
-    functions += [hook for _, hook in _torch.forward_hooks(module)]
-    distinct = {id(function): function for function in functions}  # a hook may have no hash
-    return all(map(_is_librarys, distinct.values()))
+def _flags_in(module: nn.Module, is_one_token: bool) -> set[bool]:
+    """Its layers' `is_causal`. Either, unless only libraries' code runs inside its call."""
+    layers = _torch.modules_in(module)
+    attention = sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS["sdpa"]
+    functions = {id(each): each for each in (attention, *_torch.forwards_and_hooks(layers))}
+    if not all(map(_is_librarys, functions.values())):
+        return _ANY_FLAG
+    flags = {bool(own["is_causal"]) for own in map(vars, layers) if "is_causal" in own}
+    return set() if is_one_token else flags  # one token sees all keys, whatever the flag
 
 
 def _is_librarys(function: Any) -> bool:
