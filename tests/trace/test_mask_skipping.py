@@ -1,7 +1,10 @@
 """transformers obeys an attention module's `is_causal` wherever it can do without a mask."""
 
+from functools import partial
+
 import pytest
 import torch
+from transformers.models.llama import modeling_llama
 
 import meshwright as mw
 import zoo
@@ -67,3 +70,33 @@ def test_stock_layers_get_one_program_with_and_without_padding(name):
         step({"input_ids": ids, "labels": ids, "attention_mask": mask})
         programs.append(step.program)
     assert programs[0] is programs[1]
+
+
+def _with_a_prefix(stock, **arguments):
+    return stock(**arguments, or_mask_function=lambda batch, head, query, key: key < 3)
+
+
+def _never_causal(stock, *args, **kwargs):
+    return stock(*args, **{**kwargs, "is_causal": False})
+
+
+@pytest.mark.parametrize(
+    ("place", "name", "patch", "attention"),
+    [
+        (modeling_llama, "create_causal_mask", _with_a_prefix, "eager"),
+        (torch.nn.functional, "scaled_dot_product_attention", _never_causal, "sdpa"),
+    ],
+)
+def test_shifted_positions_are_not_taken_for_packed(place, name, patch, attention, monkeypatch):
+    monkeypatch.setattr(place, name, partial(patch, getattr(place, name)))
+
+    def losses(setting):
+        model, ids = zoo.build("llama"), zoo.batch("llama")["input_ids"]
+        model.set_attn_implementation(attention)
+        positions = torch.arange(2, 2 + ids.shape[1]).expand_as(ids).clone()
+        train = setting.prepare(model, sgd(model), None)
+        batch = {"input_ids": ids, "labels": ids, "position_ids": positions}
+        return train({**batch, "use_cache": False})
+
+    actual = losses(Setting({"dp": 1}, mode="static"))
+    torch.testing.assert_close(actual, losses(Setting()), **TOLERANCE)
