@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from meshwright import _torch
 from meshwright.batch import Batch, batch_size, sample_tensors
@@ -48,29 +48,25 @@ def split_batch(batch: Nested, state: Parallel) -> Nested:
     """Move a batch to this rank's device, and shard it over samples and along the sequence."""
     if takes_local_inputs(state.plan):
         return map_tensors(batch, lambda tensor: tensor.to(state.device))
-    with_samples, shards = sample_tensors(batch), dict[int, Tensor]()
-    buffers = _buffer_memories(state.hooks.root())
-    for index, tensor in enumerate(tensors := tensors_of(batch)):
-        if _must_stay(tensor, buffers):
-            shards[id(tensor)] = tensor
-        elif id(tensor) not in shards:  # attention asks whether `query is key`
+    with_samples, tensors = sample_tensors(batch), tensors_of(batch)
+    shards = {id(tensor): tensor for tensor in _staying(tensors, state)}
+    for index, tensor in enumerate(tensors):
+        if id(tensor) not in shards:  # attention asks whether `query is key`
             shard = shards[id(tensor)] = _shard_input(tensor, index in with_samples, state)
             vars(shard).update(users_attributes(tensor))
     return replacing_tensors(batch, [shards[id(tensor)] for tensor in tensors])
 
 
-def _buffer_memories(model: nn.Module | None) -> set[int]:
-    buffers = [] if model is None else model.buffers()
-    return {memory_identity(buffer) for buffer in buffers if _is_ordinary(buffer)}
-
-
-def _must_stay(tensor: Tensor, buffers: Collection[int]) -> bool:
-    """Forward may write to a buffer by one name and read it by another, or ask for a class."""
-    if isinstance(tensor, ShardedTensor):
-        return False
-    if type(tensor) is not Tensor:
-        return not _torch.passes_its_class_on(type(tensor))
-    return _is_ordinary(tensor) and memory_identity(tensor) in buffers
+def _staying(tensors: Sequence[Tensor], state: Parallel) -> Iterator[Tensor]:
+    """Forward may ask for a tensor's class, or write to a buffer and read it by its other name."""
+    plain = [t for t in tensors if not isinstance(t, ShardedTensor) and t.device == state.device]
+    model = state.hooks.root()
+    buffers = model.buffers() if plain and model is not None else ()
+    memories = {memory_identity(buffer) for buffer in buffers if _is_ordinary(buffer)}
+    for tensor in plain:
+        is_marked = type(tensor) is not Tensor and not _torch.passes_its_class_on(type(tensor))
+        if is_marked or (_is_ordinary(tensor) and memory_identity(tensor) in memories):
+            yield tensor
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
