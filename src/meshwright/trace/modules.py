@@ -33,7 +33,8 @@ class ModuleCalls:
     def call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() != self._thread:
             return _torch.call_with_hooks(module, args, kwargs)
-        skips_hooks = self.running and self._has_idle_hooks and self._has_idle_hooks(module)
+        is_inner = bool(self.running)
+        skips_hooks = is_inner and self._has_idle_hooks and self._has_idle_hooks(module)
         self.enter(module)
         output = None
         try:
