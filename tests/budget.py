@@ -15,8 +15,9 @@ import pytest
 BUDGET = 950
 """In seconds of the host below. With more, `.ci/run` takes over 15 minutes on two cores."""
 SLACK = 1.25
-YARDSTICK_SECONDS = 0.009
-"""On an AMD EPYC (Zen 5), with Python 3.11."""
+YARDSTICK_SECONDS = 0.0076
+"""On an AMD EPYC (Zen 5) with pyenv's Python 3.11 it is 0.009. The optimized build that CI takes
+speeds up this work more than the suite, by about a sixth, which would count against the suite."""
 
 
 def cpu_seconds():
